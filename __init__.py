@@ -1,0 +1,17 @@
+"""ComfyUI imports a pack under its folder's path, so the root loads itself once more as `comfy_nibble`."""
+
+import importlib.util
+import sys
+from typing import Any
+
+if "comfy_nibble" not in sys.modules:
+    _spec = importlib.util.spec_from_file_location("comfy_nibble", __file__)
+    assert _spec and _spec.loader
+    sys.modules["comfy_nibble"] = importlib.util.module_from_spec(_spec)
+    _spec.loader.exec_module(sys.modules["comfy_nibble"])
+
+
+def comfy_entrypoint() -> Any:
+    from comfy_nibble.nodes import Extension
+
+    return Extension()

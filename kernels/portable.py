@@ -1,0 +1,121 @@
+"""The portable back end: a description runs as it is on tensors, on any device.
+
+Run g is spread over one axis for each of its bits. Most byte positions are then affine in the axes, so reading them
+is a strided view and nothing is gathered.
+"""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from comfy_nibble.kernels.formats import Format, Index, Packed
+from comfy_nibble.kernels.tables import Table
+
+_constants: dict[Any, Tensor] = {}
+
+
+def _on_device(key: Any, values: Any, device: torch.device) -> Tensor:
+    if (key, device) not in _constants:
+        with torch.inference_mode(False):  # it outlives the caller's mode
+            _constants[key, device] = torch.tensor(values, device=device)
+    return _constants[key, device]
+
+
+@cache
+def _axes(fmt: Format) -> tuple[Any, Any]:
+    """g and j as arrays of shape (2, ..., 2, 1) and (1, ..., 1, lanes)."""
+    bits = fmt.runs.bit_length() - 1
+    return np.arange(fmt.runs).reshape((2,) * bits + (1,)), np.arange(fmt.lanes).reshape((1,) * bits + (-1,))
+
+
+def _squeezed(index: Index, axes: int) -> Any:
+    """`index` with length 1 on each axis along which it does not change."""
+    index = np.array(index, ndmin=axes)
+    for axis in range(axes):
+        first = index.take([0], axis)
+        if (index == first).all():
+            index = first
+    return index
+
+
+@cache
+def _strides(positions: bytes, shape: tuple[int, ...]) -> tuple[int, ...] | None:
+    """The strides of a view that reads these byte positions, if there is one."""
+    at = np.frombuffer(positions, np.int64).reshape(shape)
+    strides = tuple(int(np.diff(at, axis=axis).flat[0]) if size > 1 else 0 for axis, size in enumerate(shape))
+    affine = at.flat[0] + sum(stride * steps for stride, steps in zip(strides, np.indices(shape), strict=True))
+    return strides if min(strides) >= 0 and (affine == at).all() else None
+
+
+class _Blocks:
+    def __init__(self, data: Tensor, axes: int) -> None:
+        self.data, self.axes = data, axes
+
+    def _constant(self, index: Index, dtype: type) -> Tensor:
+        values = _squeezed(index, self.axes).astype(dtype)
+        return _on_device((values.tobytes(), values.shape, dtype), values, self.data.device)
+
+    def _bytes(self, at: Index) -> Tensor:
+        at, data = _squeezed(at, self.axes).astype(np.int64), self.data
+        if (strides := _strides(at.tobytes(), at.shape)) is None:
+            return data.index_select(1, self._constant(at, np.int64).flatten()).view(-1, *at.shape)
+        start = data.storage_offset() + int(at.flat[0])
+        return data.as_strided((len(data), *at.shape), (data.stride(0), *strides), start)
+
+    def bits(self, at: Index, shift: Index, width: int) -> Tensor:
+        field = self._bytes(at)
+        if width == 8:
+            return field.short()
+        if np.any(shift):
+            return (field >> self._constant(shift, np.uint8)).bitwise_and_((1 << width) - 1).view(torch.int8)
+        return (field & (1 << width) - 1).view(torch.int8)
+
+    def i8(self, at: Index) -> Tensor:
+        return self._bytes(at).view(torch.int8)
+
+    def real(self, at: int, dtype: str = "float16") -> Tensor:
+        kind = getattr(torch, dtype)
+        return self.data[:, at : at + kind.itemsize].view(kind).float().view(-1, *(1,) * self.axes)
+
+    def half(self, pattern: Tensor) -> Tensor:
+        return pattern.view(torch.float16).float()
+
+    def wide(self, value: Tensor) -> Tensor:
+        return value.short()
+
+    def const(self, value: Index) -> Tensor:
+        return self._constant(value, np.int16)
+
+    def lut(self, table: Table, index: Tensor) -> Tensor:
+        entries = _on_device(id(table), table, index.device).index_select(0, index.flatten().int())
+        return entries.view(*index.shape, *table.shape[1:])
+
+    def row(self, table: Table, index: Tensor, j: Index) -> Tensor:
+        return self.lut(table, index[..., :: table.shape[1]]).flatten(-2)
+
+
+def decode_into(weight: Packed, out: Tensor) -> None:
+    """Writes the weight to the contiguous float tensor `out`."""
+    fmt = weight.format
+    g, j = _axes(fmt)
+    scale, q, offset = fmt.describe(_Blocks(weight.blocks.view(-1, fmt.block_bytes), g.ndim), g, j)
+    shape = (-1, *g.shape[:-1], fmt.lanes)
+    values = (out if weight.scale is None else torch.empty_like(out, dtype=torch.float32)).view(shape)
+    if scale is None:
+        values.copy_(q)
+    elif offset is None:
+        torch.mul(scale, q, out=values)
+    else:
+        torch.addcmul(offset, scale, q, out=values)
+    if weight.scale is not None:
+        torch.mul(values, weight.scale, out=out.view(shape))
+
+
+def linear(x: Tensor, weight: Packed, bias: Tensor | None, fast: bool) -> Tensor:
+    """x [M, K] @ weight.T + bias. There is no 8-bit route here, so `fast` is exact too."""
+    dense = x.new_empty(weight.shape)
+    decode_into(weight, dense)
+    return torch.nn.functional.linear(x, dense, bias)
