@@ -1,0 +1,193 @@
+"""The search for a block's scales and codes, written once for every format and both back ends.
+
+A value has one number for each run. In torch it is a tensor, and on the CPU a vector with the same methods.
+"""
+
+from collections.abc import Callable, Sequence
+import itertools
+from typing import Any, NamedTuple, Protocol
+
+from comfy_nibble.kernels.encode.layout import HALF_MAX, Field, Layout, Product
+
+Value = Any
+Values = tuple[Value, ...]
+Trials = Sequence[tuple[float, float]]
+
+
+class Runs(Protocol):
+    """What a back end offers. A `term` takes one weight of each run, and a function that applies its importance."""
+
+    def sums(self, term: Callable[[Value, Callable[[Value], Value]], Values]) -> Values: ...
+
+    def extremes(self) -> Values:
+        """Each run's lowest and highest weight."""
+
+    def each(self, term: Callable[[Value], Value]) -> Any:
+        """One result for each weight."""
+
+    def block_extremes(self, value: Value) -> Values:
+        """The lowest and highest of `value` among the runs of each block."""
+
+    def least(self, trials: Trials, attempt: Callable[[Value, Value], Values]) -> Values:
+        """Run by run, the attempt whose first value is least. The earliest wins a tie."""
+
+    def nearest(self, value: Value, levels: Sequence[float], results: Sequence[float]) -> Value:
+        """The result that goes with the nearest of the ascending `levels`."""
+
+    def half_bits(self, value: Value) -> Value: ...
+
+
+class Effort(NamedTuple):
+    """The candidates that a format's search tries.
+
+    fits: (span, shift). A run's range covers `span` levels, moved `shift` levels off centre. Without an offset,
+        the weight of largest magnitude lands on level `span`.
+    roundings: what is added to the best fit's scale and offset, in the block's units, before they are rounded.
+    """
+
+    fits: Trials
+    roundings: Trials = ((0, 0),)
+
+
+def _grid(firsts: Sequence[float], seconds: Sequence[float] = (0,)) -> Trials:
+    return tuple(itertools.product(firsts, seconds))
+
+
+_CORNERS = _grid((-0.5, 0.5), (-0.5, 0.5))
+_SIDES = _grid((-0.5, 0.5))
+_AFFINE_4 = _grid((14.5, 15.1, 15.7), (-0.3, 0, 0.3))
+_AFFINE_5 = _grid((30.2, 30.9, 31.6), (-0.3, 0, 0.3))
+_NON_LINEAR = _grid((-127, -120, -134, -141, -113, -104, 113, 107, 119, 125))
+EFFORTS = {
+    "Q8_0": Effort(_grid((-128, -127, -126, -125))),
+    "Q6_K": Effort(_grid((-32,)), _grid((0, 1, -1, 2, 3, 4, 5, 6))),
+    "Q5_K": Effort(_AFFINE_5, _CORNERS),
+    "Q4_K": Effort(_AFFINE_4, _CORNERS),
+    "Q3_K": Effort(_grid((-4, -3.5, -4.5, 3.2)), _SIDES),
+    "Q2_K": Effort(_grid((2.7, 3.3, 3.9), (-0.25, 0, 0.25)), _CORNERS),
+    "Q5_1": Effort(_AFFINE_5),
+    "Q5_0": Effort(_grid((-16, -15.5, -16.5, -15))),
+    "Q4_1": Effort(_AFFINE_4),
+    "Q4_0": Effort(_grid((-8, -7.5, -8.5, -7))),
+    "IQ4_XS": Effort(_NON_LINEAR, _SIDES),
+    "IQ4_NL": Effort(_NON_LINEAR),
+}
+
+
+class Found(NamedTuple):
+    codes: dict[Field, Any]  # whole numbers, as the fields store them
+    error: Value  # the sum of squares, without importance; not finite if the format cannot hold a weight
+    energy: Value  # the weights' own sum of squares
+
+
+def _peak(lowest: Value, highest: Value) -> Value:
+    return highest.where(highest > -lowest, lowest)
+
+
+def _round(value: Value, field: Field) -> Value:
+    return value.clamp(field.lowest, field.highest).round()
+
+
+def _level(runs: Runs, value: Value, q: Field) -> Value:
+    return runs.nearest(value, q.table, q.table) if q.table else _round(value, q)
+
+
+def _inverse(value: Value) -> Value:
+    return (1 / value).where(value.abs() > 0, value)
+
+
+def _fit(runs: Runs, layout: Layout, trials: Trials, lowest: Value, highest: Value) -> Values:
+    """Each run's best unrounded scale and, if it has an offset, that offset and its mean level."""
+    q, affine = layout.q, layout.offset
+    extent = _peak(lowest, highest)
+    if affine:
+        ceiling = affine.largest if affine.sign > 0 else 0.0  # K types can only subtract
+        lowest = lowest.clamp_max(ceiling)
+        extent = highest - lowest
+        (total,) = runs.sums(lambda x, weigh: (weigh(x.new_ones(())),))
+    extent = extent.where(extent.abs() > 1e-15, extent.new_ones(()) * 1e-15)
+
+    def attempt(span: Value, shift: Value) -> Values:
+        step, per_step = extent / span, span / extent
+        origin = lowest - step * ((q.highest - span) * 0.5 + shift) if affine else None
+
+        def moments(x: Value, weigh: Callable[[Value], Value]) -> Values:
+            exact = (x - origin if affine else x) * per_step
+            level = _level(runs, exact, q)
+            miss = exact - level
+            levels, misses = weigh(level), weigh(miss)
+            return levels * level, levels * miss, misses * miss, *((levels, misses) if affine else ())
+
+        # Least squares of the misses on the levels: `miss = slope * level + lift`. Fitting the weights themselves
+        # would lose the error in float32's rounding.
+        squares, cross, error, *firsts = runs.sums(moments)
+        rest: Values = ()
+        if affine:
+            levels, misses = firsts
+            mean = levels / total
+            slope = (cross - mean * misses) / (squares - mean * levels + total * 1e-3)
+            lift = (misses / total - _modest(slope) * mean).clamp_max((ceiling - origin) * per_step)
+            cross, error = cross - lift * levels, error + lift * (lift * total - misses * 2)
+            rest = origin + lift * step, mean
+        slope = _modest(cross / (squares + 1e-20))
+        return (error + slope * (slope * squares - cross * 2)) * step * step, step + step * slope, *rest
+
+    return runs.least(trials, attempt)[1:]
+
+
+def _modest(slope: Value) -> Value:
+    """A run with one important weight fits any slope, and a wild one would cost the block's other runs."""
+    return slope.clamp(-0.25, 0.25)
+
+
+def _unit(runs: Runs, wanted: Value, product: Product) -> Value:
+    """The float16 whose multiples reach each run's `wanted`. Subnormals round away from zero, so nothing is clipped."""
+    unit = _peak(*runs.block_extremes(wanted)) / product.count.farthest
+    outwards = (unit * 2.0**24).clamp(-1, 1).round() * (0.49 * 2.0**-24)
+    return (unit + outwards).clamp(-HALF_MAX, HALF_MAX).half().float()
+
+
+def search(runs: Runs, layout: Layout) -> Found:
+    effort, q, affine = EFFORTS[layout.format.name], layout.q, layout.offset
+    lowest, highest = runs.extremes()
+    best_scale, *rest = _fit(runs, layout, effort.fits, lowest, highest)
+    products = list(filter(None, (layout.scale, affine)))
+    units = [_unit(runs, wanted, product) for wanted, product in zip((best_scale, *rest), products, strict=False)]
+    per_unit = [_inverse(unit) for unit in units]
+
+    def counts_near(scale_nudge: Value, offset_nudge: Value) -> Values:
+        count = _round(best_scale * per_unit[0] + scale_nudge, layout.scale.count)
+        if not affine:
+            return (count,)
+        best_offset, mean_level = rest
+        centred = best_offset + (best_scale - count * units[0]) * mean_level
+        return count, _round(centred * per_unit[1] + offset_nudge, affine.count)
+
+    def rounder(counts: Values) -> tuple[Callable[[Value], Value], Callable[[Value], Value]]:
+        """Functions from a weight to its place among the levels, and to its error."""
+        scale, *offset = (unit * count for unit, count in zip(units, counts, strict=True))
+        per_scale = _inverse(scale)
+
+        def lifted(x: Value) -> Value:
+            return x - offset[0] if affine else x
+
+        return lambda x: lifted(x) * per_scale, lambda x: lifted(x) - scale * _level(runs, lifted(x) * per_scale, q)
+
+    def attempt(*nudges: Value) -> Values:
+        counts = counts_near(*nudges)
+        _, miss_of = rounder(counts)
+        return *runs.sums(lambda x, weigh: (weigh(miss := miss_of(x)) * miss,)), *counts
+
+    several = len(effort.roundings) > 1
+    counts = runs.least(effort.roundings, attempt)[1:] if several else counts_near(*effort.roundings[0])
+    place_of, miss_of = rounder(counts)
+    error, energy = runs.sums(lambda x, _: ((miss := miss_of(x)) * miss, x * x))
+
+    def code(x: Value) -> Value:
+        return runs.nearest(place_of(x), q.table, range(len(q.table))) if q.table else _round(place_of(x), q) - q.bias
+
+    codes = {q: runs.each(code)}
+    for product, unit, count in zip(products, units, counts, strict=True):
+        codes[product.unit], codes[product.count] = runs.half_bits(unit * product.sign), count - product.count.bias
+    floor, ceiling = layout.limits
+    return Found(codes, error.where((lowest >= floor) & (highest <= ceiling), error * float("nan")), energy)
