@@ -1,0 +1,50 @@
+"""Finds ComfyUI and makes it importable, for code that runs outside its server."""
+
+import argparse
+import os
+import sys
+from pathlib import Path
+
+from comfy_nibble.errors import NibbleError
+
+PACK = Path(__file__).absolute().parents[1]
+
+
+def add_argument(parser: argparse.ArgumentParser) -> None:
+    help_text = "ComfyUI's folder (default: COMFYUI_PATH, or the ComfyUI that holds this pack)"
+    parser.add_argument("--comfyui", type=Path, metavar="DIR", help=help_text)
+
+
+def is_comfyui(folder: Path) -> bool:
+    return (folder / "comfy" / "cli_args.py").is_file()
+
+
+def find(folder: Path | None = None) -> Path:
+    """`folder`, or COMFYUI_PATH, or the first ComfyUI around the pack, in its .comfyui or in the current folder."""
+    if named := folder or os.environ.get("COMFYUI_PATH"):
+        if not is_comfyui(Path(named)):
+            source = "--comfyui" if folder else "COMFYUI_PATH"
+            raise NibbleError(f"{named} is not ComfyUI. Give {source} the folder that holds ComfyUI's main.py.")
+        return Path(named).resolve()
+    # Where custom_nodes holds a link to the pack, only the path that was typed leads to ComfyUI.
+    for candidate in (*PACK.parents, *Path(sys.argv[0]).absolute().parents, PACK / ".comfyui", Path.cwd()):
+        if is_comfyui(candidate):
+            return candidate.resolve()
+    raise NibbleError("ComfyUI was not found. Name its folder with --comfyui, or set COMFYUI_PATH.")
+
+
+def has_gpu() -> bool:
+    import torch
+
+    backends = [getattr(torch, name, None) for name in ("cuda", "xpu", "mps", "npu", "mlu")]
+    return any(backend.is_available() for backend in backends if backend)
+
+
+def make_importable(folder: Path | None = None) -> None:
+    """After this, `import comfy.sd` works, on the CPU if there is no GPU. `headless.start` gives the whole host."""
+    if "comfy.model_management" in sys.modules:
+        return
+    sys.path.insert(0, str(find(folder)))
+    from comfy.cli_args import args
+
+    args.cpu = args.cpu or not has_gpu()  # read once, when comfy.model_management is first imported
