@@ -3,10 +3,37 @@ import runpy
 import sys
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).resolve().parents[1]
-sys.path.insert(0, os.environ.get("COMFYUI_PATH", str(ROOT / ".comfyui")))
+# `python -m pytest` puts the root on the path, where our folders would hide other packages.
+sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != ROOT]
 runpy.run_path(str(ROOT / "__init__.py"))
+
+from comfy_nibble.commands import comfyui  # noqa: E402
+
+os.environ["COMFYUI_PATH"] = str(comfyui.find())  # for the processes that tests start
+sys.path.insert(0, os.environ["COMFYUI_PATH"])
 
 from comfy.cli_args import args  # noqa: E402
 
 args.cpu = True  # read once, when comfy.model_management is first imported
+
+
+def forbid_skip(report):
+    """In CI a skip is a failure, unless the test is marked `gpu`."""
+    if report.skipped and not hasattr(report, "wasxfail") and os.environ.get("NIBBLE_NO_SKIPS"):
+        report.outcome = "failed"
+        report.longrepr = f"NIBBLE_NO_SKIPS forbids this skip: {report.longrepr}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    return report if item.get_closest_marker("gpu") else forbid_skip(report)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return forbid_skip((yield))
