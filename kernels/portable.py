@@ -4,6 +4,8 @@ Run g is spread over one axis for each of its bits. Most byte positions are then
 is a strided view and nothing is gathered.
 """
 
+import math
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -14,6 +16,8 @@ from torch import Tensor
 from comfy_nibble.kernels.formats import Format, Index, Packed
 from comfy_nibble.kernels.tables import Table
 
+_CPU_TILE_BYTES = 16 << 20
+_TILE_BYTES = 256 << 20  # on a GPU launches are dear, and all but the largest layers are one tile
 _constants: dict[Any, Tensor] = {}
 
 
@@ -101,7 +105,9 @@ def decode_into(weight: Packed, out: Tensor) -> None:
     """Writes the weight to the contiguous float tensor `out`."""
     fmt = weight.format
     g, j = _axes(fmt)
-    scale, q, offset = fmt.describe(_Blocks(weight.blocks.view(-1, fmt.block_bytes), g.ndim), g, j)
+    data = weight.blocks.view(-1, fmt.block_bytes)
+    data = data.clone() if data.storage_offset() % math.gcd(fmt.block_bytes, 4) else data  # `real` needs alignment
+    scale, q, offset = fmt.describe(_Blocks(data, g.ndim), g, j)
     shape = (-1, *g.shape[:-1], fmt.lanes)
     values = (out if weight.scale is None else torch.empty_like(out, dtype=torch.float32)).view(shape)
     if scale is None:
@@ -114,8 +120,34 @@ def decode_into(weight: Packed, out: Tensor) -> None:
         torch.mul(values, weight.scale, out=out.view(shape))
 
 
+def tile_length(x: Tensor, multiple: int) -> int:
+    """How many vectors as long as x's rows make one tile."""
+    tile_bytes = _CPU_TILE_BYTES if x.is_cpu else _TILE_BYTES
+    return max(1, tile_bytes // max(1, x.shape[-1] * x.element_size() * multiple)) * multiple
+
+
+def linear_in_tiles(decode: Callable[[Packed, Tensor], None], x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
+    """x [..., K] @ weight.T + bias by torch's matmul, with one tile of the weight's rows decoded at a time."""
+    (outputs, columns), rows = weight.shape, tile_length(x, 64)
+    tile = x.new_empty((min(rows, outputs), columns))
+    if outputs <= rows:
+        decode(weight, tile)
+        return torch.nn.functional.linear(x, tile, bias)
+    out = x.new_empty((*x.shape[:-1], outputs))
+    for first in range(0, outputs, rows):
+        part, used = slice(first, first + rows), tile[: outputs - first]
+        decode(weight._replace(blocks=weight.blocks[part]), used)
+        out[..., part] = torch.nn.functional.linear(x, used, None if bias is None else bias[part])
+    return out
+
+
 def linear(x: Tensor, weight: Packed, bias: Tensor | None, fast: bool) -> Tensor:
-    """x [M, K] @ weight.T + bias. There is no 8-bit route here, so `fast` is exact too."""
-    dense = x.new_empty(weight.shape)
-    decode_into(weight, dense)
-    return torch.nn.functional.linear(x, dense, bias)
+    return linear_in_tiles(decode_into, x, weight, bias)
+
+
+def has_fast(device: torch.device, dtype: torch.dtype) -> bool:
+    return False
+
+
+def add_low_rank(y: Tensor, x: Tensor, down: Tensor, up: Tensor) -> None:
+    y.addmm_(x @ down.T, up.T)

@@ -1,32 +1,153 @@
-"""The kernels' front door: checks the operands, then picks a back end by device."""
+"""The kernels' front door: checks the operands, picks a back end by device, and explains itself to torch."""
 
+import importlib
+import logging
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from comfy_nibble.kernels import portable
-from comfy_nibble.kernels.formats import Packed
+from comfy_nibble.kernels.formats import FORMATS, PLAIN, Packed
+
+_ORDINARY = (Tensor, torch.nn.Parameter)
 
 
+@cache
+def cpu_is_compiled() -> bool:
+    """Whether kernels can be compiled for this CPU. Says so once if not."""
+    try:
+        from comfy_nibble.kernels.cpu import target
+    except ImportError as error:  # numba refuses a numpy that is newer than itself
+        logging.warning("Nibble: numba cannot be imported (%s), so the CPU uses the slower portable kernels.", error)
+        return False
+    if not target.SUPPORTED:
+        logging.warning("Nibble: this CPU lacks AVX2, so it uses the slower portable kernels.")
+    return target.SUPPORTED
+
+
+@cache
 def backend(device: torch.device) -> Any:
+    """A module with the functions of `portable`."""
+    if device.type == "cuda":
+        return importlib.import_module("comfy_nibble.kernels.gpu")
+    if device.type == "cpu" and cpu_is_compiled():
+        return importlib.import_module("comfy_nibble.kernels.cpu.backend")
     return portable
+
+
+def _checked(weight: Packed, device: torch.device) -> Packed:
+    """The kernels take bare addresses, so nothing reaches them unchecked."""
+    fmt, blocks, scale = weight
+    if blocks.dtype is not torch.uint8 or blocks.shape[1] % fmt.block_bytes:
+        raise ValueError(f"{blocks.dtype} {tuple(blocks.shape)} is not rows of {fmt.name} blocks.")
+    if blocks.device != device:
+        raise RuntimeError(f"The weight is on {blocks.device} and the input on {device}.")
+    if scale is None and blocks.is_contiguous():
+        return weight
+    return Packed(fmt, blocks.contiguous(), None if scale is None else scale.to(device, torch.float32).reshape(()))
+
+
+def _decode(weight: Packed, dtype: torch.dtype) -> Tensor:
+    out = weight.blocks.new_empty(weight.shape, dtype=dtype if dtype in PLAIN else torch.float32)
+    if out.numel():
+        backend(out.device).decode_into(_checked(weight, out.device), out)
+    return out.to(dtype)
+
+
+def _linear(x: Tensor, weight: Packed, bias: Tensor | None, fast: bool) -> Tensor:
+    device, shape = x.device, x.shape
+    weight = _checked(weight, device)
+    outputs, columns = weight.shape
+    if shape[-1] != columns:
+        raise RuntimeError(f"An input of shape {tuple(shape)} does not fit a weight of shape {weight.shape}.")
+    if bias is not None:
+        if bias.shape != (outputs,) or bias.dtype is not x.dtype or bias.device != device:
+            bias = bias.to(device, x.dtype).expand(outputs)
+        bias = bias.contiguous()
+    if x.dtype not in PLAIN or not (outputs and x.numel()):
+        return torch.nn.functional.linear(x, _decode(weight, x.dtype), bias)
+    y: Tensor = backend(device).linear(x.contiguous(), weight, bias, fast)
+    return y
+
+
+@torch.library.custom_op("nibble::decode", mutates_args=())
+def _decode_op(name: str, blocks: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:
+    return _decode(Packed(FORMATS[name], blocks, scale), dtype)
+
+
+@_decode_op.register_fake
+def _decoded_like(name: str, blocks: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:
+    return blocks.new_empty(Packed(FORMATS[name], blocks).shape, dtype=dtype)
+
+
+@torch.library.custom_op("nibble::linear", mutates_args=())
+def _linear_op(x: Tensor, name: str, blocks: Tensor, scale: Tensor | None, bias: Tensor | None, fast: bool) -> Tensor:
+    return _linear(x, Packed(FORMATS[name], blocks, scale), bias, fast)
+
+
+@_linear_op.register_fake
+def _product_like(x: Tensor, name: str, blocks: Tensor, *_: Any) -> Tensor:
+    return x.new_empty((*x.shape[:-1], blocks.shape[0]))
+
+
+def _keep_weight(ctx: Any, inputs: Any, output: Tensor) -> None:
+    ctx.weight = Packed(FORMATS[inputs[1]], *inputs[2:4])  # not save_for_backward: it refuses inference tensors
+
+
+def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    of_bias = grad.reshape(-1, grad.shape[-1]).sum(0) if ctx.needs_input_grad[4] else None
+    return matmul(grad, ctx.weight), None, None, None, of_bias, None
+
+
+_linear_op.register_autograd(_linear_backward, setup_context=_keep_weight)
+
+
+def _is_watched(x: Tensor) -> bool:
+    """Whether autograd, the compiler or a tensor subclass has to see what is done to `x`."""
+    return torch.compiler.is_compiling() or x.requires_grad or type(x) not in _ORDINARY
 
 
 def decode(weight: Packed, dtype: torch.dtype) -> Tensor:
     """The weight as a new [rows, columns] tensor."""
-    out = torch.empty(weight.shape, dtype=dtype, device=weight.blocks.device)
-    if out.numel():
-        backend(out.device).decode_into(weight, out)
-    return out
+    if _is_watched(weight.blocks):
+        out: Tensor = _decode_op(weight.format.name, weight.blocks, weight.scale, dtype)
+        return out
+    return _decode(weight, dtype)
 
 
 def linear(x: Tensor, weight: Packed, bias: Tensor | None = None, fast: bool = False) -> Tensor:
     """x [..., K] @ weight.T + bias, in x's dtype. Differentiable in x and bias, and traceable by torch.compile."""
-    y = backend(x.device).linear(x.reshape(-1, x.shape[-1]).contiguous(), weight, bias, fast)
-    return y.view(*x.shape[:-1], y.shape[-1])
+    if _is_watched(x) or (bias is not None and _is_watched(bias)):
+        y: Tensor = _linear_op(x, weight.format.name, weight.blocks, weight.scale, bias, fast)
+        return y
+    return _linear(x, weight, bias, fast)
+
+
+def matmul(x: Tensor, weight: Packed) -> Tensor:
+    """x [..., N] @ weight, with one tile of the weight's columns decoded at a time."""
+    fmt = weight.format
+    step = fmt.bytes_for(portable.tile_length(x, 256))
+    tiles = (decode(weight._replace(blocks=part), x.dtype) for part in weight.blocks.split(step, dim=1))
+    return torch.cat([x @ tile for tile in tiles], dim=-1)
 
 
 def add_low_rank(y: Tensor, x: Tensor, down: Tensor, up: Tensor) -> None:
     """y [..., N] += x [..., K] @ down.T @ up.T, for down [rank, K] and up [N, rank]. y and x may be column slices."""
-    y += torch.nn.functional.linear(torch.nn.functional.linear(x, down), up)
+    if any(map(_is_watched, (y, x, down, up))) or not _are_matrices(y, x, down, up):
+        y += x @ down.T @ up.T
+    else:
+        add = backend(y.device).add_low_rank if y.is_cpu else portable.add_low_rank
+        add(y.view(-1, y.shape[-1]), x.reshape(-1, x.shape[-1]), down.contiguous(), up.contiguous())
+
+
+def _are_matrices(y: Tensor, x: Tensor, down: Tensor, up: Tensor) -> bool:
+    """Whether the operands fit each other, and y and x are evenly spaced rows of adjacent numbers."""
+    return (
+        (y.shape, down.shape) == ((*x.shape[:-1], up.shape[0]), (up.shape[1], x.shape[-1]))
+        and all(
+            t.dtype is y.dtype and t.device == y.device and t.stride(-1) == 1 and t.numel() for t in (y, x, down, up)
+        )
+        and all(y.stride(i) == y.stride(i + 1) * y.shape[i + 1] for i in range(y.ndim - 2))
+    )

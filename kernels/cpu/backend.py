@@ -1,0 +1,138 @@
+"""Chooses a CPU kernel by shape and type, and hands it addresses. The operands have been checked by `routes`."""
+
+import math
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from comfy_nibble.kernels import portable
+from comfy_nibble.kernels.cpu import blocks, gemm, int8, jobs, rows, target
+from comfy_nibble.kernels.formats import PLAIN, Format, Packed
+
+_NAMES = {torch.float32: "float32", torch.float16: "float16", torch.bfloat16: "bfloat16"}
+_ONE = torch.ones((), dtype=torch.float32, device="cpu")
+_HAS_VNNI = target.has("avx512vnni") if target.LANES == 16 else target.has("avxvnni")
+_HAS_BFLOAT16 = target.has("avx512bf16")
+_HAS_AMX = target.has("amx-bf16")
+
+MAX_DOT_TOKENS = 3
+MIN_INT8_TOKENS = {torch.float32: 16, torch.float16: 16, torch.bfloat16: 48 if _HAS_BFLOAT16 else 16}
+_SLAB_BYTES = 16 << 20  # of converted activations
+_TASK_PRODUCTS = 1 << 21  # less work than this does not pay for waking a thread
+
+
+def _ceil(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def has_fast(device: torch.device, dtype: torch.dtype) -> bool:
+    return _HAS_VNNI and not (_HAS_AMX and dtype is torch.bfloat16)
+
+
+def decode_into(weight: Packed, out: Tensor) -> None:
+    fmt, data, scale = weight
+    kernel = rows.decode(fmt, _NAMES[out.dtype], scale is not None)
+    arguments = (data.data_ptr(), out.data_ptr(), out.numel(), 0 if scale is None else scale.data_ptr())
+    jobs.run(kernel, _ceil(out.numel(), rows.TASK_WEIGHTS), arguments)
+
+
+@lru_cache(4096)
+def _plan(
+    unit: gemm.Unit, fmt: Format, scaled: bool, dtype: torch.dtype, shape: tuple[int, int, int], threads: int
+) -> tuple[int, int, tuple[int, ...]]:
+    """The kernel, the number of tasks, and those of its arguments that are not addresses."""
+    tokens, outputs, columns = shape
+    # Narrower panels waste less on a thin weight, such as a LoRA's, and run a little slower.
+    vectors = min(range(2, gemm.MAX_VECTORS + 1), key=lambda v: _ceil(outputs, v * target.LANES) * (v + 0.5))
+    panel = vectors * target.LANES
+    wanted = max(1, min(4 * threads, tokens * outputs * columns // _TASK_PRODUCTS))
+    token_blocks = _ceil(tokens, unit.max_task_tokens)
+    task_rows = panel * max(1, min(gemm.MAX_TASK_ROWS // panel, _ceil(outputs * token_blocks, wanted * panel)))
+    if outputs <= gemm.MAX_TASK_ROWS and tokens > outputs:
+        task_rows = min(_ceil(outputs, panel), gemm.MAX_TASK_ROWS // panel) * panel
+    row_blocks = _ceil(outputs, task_rows)
+    token_blocks = max(token_blocks, min(wanted // row_blocks, tokens // 48))
+    task_tokens = _ceil(tokens, token_blocks * gemm.TILE_TOKENS) * gemm.TILE_TOKENS
+    decoder = blocks.decoder(fmt, unit.decodes_to, scaled)
+    fixed = (
+        task_tokens,
+        task_rows,
+        decoder,
+        fmt.bytes_for(unit.chunk),
+        fmt.bytes_for(columns),
+        outputs,
+        columns,
+        tokens,
+    )
+    return gemm.product(unit, _NAMES[dtype], vectors), row_blocks * _ceil(tokens, task_tokens), fixed
+
+
+def _multiply(unit: gemm.Unit, x: Tensor, weight: Packed, addend: Tensor | None, out: Tensor) -> None:
+    """out = x @ weight.T + addend, where the addend is a bias or out itself. Rows may be strided."""
+    (tokens, columns), (fmt, data, scale) = x.shape, weight
+    x_stride, out_stride, facts = x.stride(0) * x.element_size(), out.stride(0) * out.element_size(), 0
+    x_chunk_stride = unit.chunk_bytes
+    if unit is gemm.INT8:
+        slots = _ceil(columns, int8.CHUNK) * tokens
+        codes = torch.empty(slots * (int8.CHUNK + 8), dtype=torch.int8, device="cpu")
+        facts = codes.data_ptr() + slots * int8.CHUNK
+        given = (tokens, columns, x.data_ptr(), x_stride, codes.data_ptr(), facts)
+        kernel = int8.activations(PLAIN[x.dtype], _NAMES[x.dtype])
+        jobs.run(kernel, _ceil(tokens, int8.TASK_TOKENS), given, 4 * int8.CHUNK)
+        x, x_stride, x_chunk_stride = codes, int8.CHUNK, tokens * int8.CHUNK
+    elif unit is gemm.FLOAT32 and x.dtype is not torch.float32:
+        x, x_stride = x.float().contiguous(), 4 * columns
+    shape = (tokens, data.shape[0], columns)
+    kernel, tasks, fixed = _plan(unit, fmt, scale is not None, out.dtype, shape, torch.get_num_threads())
+    operands = (data.data_ptr(), 0 if scale is None else scale.data_ptr(), x.data_ptr(), facts)
+    added = (0 if addend is None else addend.data_ptr(), out_stride if addend is out else 0)
+    arguments = (*fixed, x_chunk_stride, x_stride, *operands, *added, out.data_ptr(), out_stride)
+    jobs.run(kernel, tasks, arguments, gemm.scratch_bytes(unit))
+
+
+def _dot(x: Tensor, tokens: int, weight: Packed, bias: Tensor | None, out: Tensor) -> None:
+    columns, (fmt, data, scale) = x.shape[-1], weight
+    outputs, task_rows, floats = data.shape[0], _ceil(4 * rows.TASK_WEIGHTS, columns), x.float()
+    operands = (data.data_ptr(), (_ONE if scale is None else scale).data_ptr(), floats.data_ptr())
+    arguments = (task_rows, outputs, columns, *operands, 0 if bias is None else bias.data_ptr(), out.data_ptr())
+    jobs.run(rows.dot(fmt, _NAMES[x.dtype], tokens), _ceil(outputs, task_rows), arguments)
+
+
+def _exact_unit(dtype: torch.dtype, columns: int) -> gemm.Unit | None:
+    """None where torch's matmul has units that ours lacks: Apple's and Intel's AMX."""
+    if not target.IS_X86 or dtype not in _NAMES or (_HAS_AMX and dtype is torch.bfloat16):
+        return None
+    return gemm.BFLOAT16 if dtype is torch.bfloat16 and _HAS_BFLOAT16 and columns % 2 == 0 else gemm.FLOAT32
+
+
+def linear(x: Tensor, weight: Packed, bias: Tensor | None, fast: bool) -> Tensor:
+    (*batch, columns), dtype = x.shape, x.dtype
+    tokens = math.prod(batch)
+    result = x.new_empty((*batch, weight.blocks.shape[0]))
+    if tokens <= MAX_DOT_TOKENS and columns % blocks.span(weight.format) == 0:
+        _dot(x, tokens, weight, bias, result)
+        return result
+    if (unit := _exact_unit(dtype, columns)) is None:
+        return portable.linear_in_tiles(decode_into, x, weight, bias)
+    x, out = x.view(tokens, columns), result.view(tokens, -1)
+    if fast and has_fast(x.device, dtype) and tokens >= MIN_INT8_TOKENS[dtype] and columns >= int8.GROUP:
+        unit, slab = gemm.INT8, gemm.INT8.max_task_tokens
+    else:
+        slab = tokens if _NAMES[dtype] == unit.decodes_to else max(1, _SLAB_BYTES // (4 * columns))
+    if tokens <= slab:
+        _multiply(unit, x, weight, bias, out)
+    else:
+        parts = _ceil(tokens, slab)
+        for x_part, out_part in zip(x.tensor_split(parts), out.tensor_split(parts), strict=True):
+            _multiply(unit, x_part, weight, bias, out_part)
+    return result
+
+
+def add_low_rank(y: Tensor, x: Tensor, down: Tensor, up: Tensor) -> None:
+    units = _exact_unit(x.dtype, down.shape[1]), _exact_unit(x.dtype, up.shape[1])
+    if units[0] is None or units[1] is None or len(x) <= MAX_DOT_TOKENS:
+        return portable.add_low_rank(y, x, down, up)
+    hidden = x.new_empty((len(x), len(down)))
+    _multiply(units[0], x, Packed(PLAIN[x.dtype], down.view(torch.uint8)), None, hidden)
+    _multiply(units[1], hidden, Packed(PLAIN[x.dtype], up.view(torch.uint8)), y, y)

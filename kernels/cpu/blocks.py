@@ -1,0 +1,100 @@
+"""Runs a format's description on values that emit vector code. Byte positions are known while compiling."""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+
+from comfy_nibble.kernels.cpu.emit import F16, F32, I8, I16, I32, I64, ITEM_SIZE, STORED_AS, Function, Value
+from comfy_nibble.kernels.formats import Format, Index
+from comfy_nibble.kernels.tables import Table
+
+
+class _Block:
+    """`spacing` is the number of bytes from one lane's block to the next lane's: 0 if they read the same block."""
+
+    def __init__(self, address: Value, lanes: int, spacing: int = 0) -> None:
+        self.f, self.address, self.lanes, self.spacing = address.f, address, lanes, spacing
+
+    def _read(self, at: Index, kind: Any = I8, size: int = 1) -> Value:
+        at = at + self.spacing * np.arange(self.lanes)  # any pattern is one load and one shuffle
+        return (self.address + at.min()).load(kind, int(np.ptp(at)) // size + 1).pick((at - at.min()) // size)
+
+    def bits(self, at: Index, shift: Index, width: int) -> Value:
+        return self._read(at).cast("zext", I32) >> shift & (1 << width) - 1
+
+    def i8(self, at: Index) -> Value:
+        return self._read(at).cast("sext", I32)
+
+    def real(self, at: int, dtype: str = "float16") -> Value:
+        return self._read(at, STORED_AS[dtype], ITEM_SIZE[dtype]).widen()
+
+    def half(self, pattern: Value) -> Value:
+        return pattern.cast("trunc", I16).cast("bitcast", F16).widen()
+
+    def wide(self, value: Value) -> Value:
+        return value
+
+    def const(self, value: Index) -> Value:
+        return self.f.constant(value, self.lanes)
+
+    def _entry(self, table: Table, index: Value, lane: int) -> Value:
+        return index.lane(lane).cast("zext", I64) * table.strides[0] + table.ctypes.data
+
+    def lut(self, table: Table, index: Value) -> Value:
+        if table.dtype == np.float32:
+            return self.f.vector([self._entry(table, index, lane).load(F32) for lane in range(self.lanes)])
+        register, index = Value(self.f, ir.VectorType(I8, len(table))(table.tolist())), index.cast("trunc", I8)
+        return self.f.vector([register.lane(index.lane(lane)) for lane in range(self.lanes)]).cast("sext", I32)
+
+    def row(self, table: Table, index: Value, j: Index) -> Value:
+        width = table.shape[1]
+        rows = [self._entry(table, index, lane).load(ir.IntType(8 * width)) for lane in range(0, self.lanes, width)]
+        joined = self.f.code.bitcast(self.f.vector(rows).raw, ir.VectorType(I8, self.lanes))
+        return Value(self.f, joined).cast("sext", I32)
+
+
+def span(fmt: Format) -> int:
+    """How many weights `weights_at` decodes at once."""
+    return 64 if fmt.block_weights == 1 else fmt.block_weights
+
+
+def _numbers_at(fmt: Format, address: Value, lanes: int) -> Value:
+    value: Value = fmt.describe(_Block(address, lanes, fmt.block_bytes), 0, 0)[1]
+    return value
+
+
+def weights_at(fmt: Format, address: Value) -> list[Value]:
+    """The next `span(fmt)` weights, as float32 vectors of 16."""
+    if fmt.block_weights == 1:
+        return [_numbers_at(fmt, address + first * fmt.block_bytes, 16) for first in range(0, span(fmt), 16)]
+    # The scales of all runs are worked out at once, a run a lane. LLVM drops the part of each call that is not used.
+    scales, _, offsets = fmt.describe(_Block(address, fmt.runs), np.arange(fmt.runs), 0)
+    assert scales is not None
+    weights = []
+    for g in range(fmt.runs):
+        for first in range(0, fmt.lanes, 16):
+            q, scale = fmt.describe(_Block(address, 16), g, first + np.arange(16))[1], scales.pick([g] * 16)
+            weights.append(scale * q if offsets is None else q.times_plus(scale, offsets.pick([g] * 16)))
+    return weights
+
+
+@cache
+def decoder(fmt: Format, dtype: str, scaled: bool = False) -> int:
+    """kernel(blocks, out, weights, scale): `scale` is the address of a float32, read only if `scaled`."""
+    f = Function(4)
+    blocks, out, weights, scale = f.arguments
+
+    def put(position: Value, value: Value) -> None:
+        value = value * scale.splat(F32, value.lanes) if scaled else value
+        (out + position * ITEM_SIZE[dtype]).store(value.narrow(dtype))
+
+    spans = weights // span(fmt)
+    with f.range(0, spans) as i:
+        for n, value in enumerate(weights_at(fmt, blocks + i * fmt.bytes_for(span(fmt)))):
+            put(i * span(fmt) + 16 * n, value)
+    if fmt.block_weights == 1:
+        with f.range(spans * span(fmt), weights) as i:
+            put(i, _numbers_at(fmt, blocks + i * fmt.block_bytes, 1))
+    return f.compile()

@@ -1,0 +1,222 @@
+"""A small way to write LLVM code as Python: operators on a `Value` emit instructions.
+
+Scalars are int64, addresses included. A vector has one int32 or float32 a lane, and mixing the two gives float32.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partialmethod
+from typing import Any
+
+import llvmlite.binding as llvm
+import numpy as np
+from llvmlite import ir
+
+from comfy_nibble.kernels.cpu import target
+
+I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
+F16, F32 = ir.HalfType(), ir.FloatType()
+STORED_AS = {"float32": F32, "float16": F16, "bfloat16": I16}
+ITEM_SIZE = {"float32": 4, "float16": 2, "bfloat16": 2}
+_engines: list[Any] = []  # they own the machine code
+
+
+def _suffix(kind: Any) -> str:
+    """A type as an intrinsic's name spells it."""
+    return f"v{kind.count}{kind.element.intrinsic_name}"
+
+
+class Value:
+    def __init__(self, f: "Function", raw: Any) -> None:
+        self.f, self.raw = f, raw
+        self.lanes: int = getattr(raw.type, "count", 0)  # 0 for a scalar
+        self.kind = raw.type.element if self.lanes else raw.type
+
+    def cast(self, how: str, kind: Any) -> "Value":
+        return Value(
+            self.f, getattr(self.f.code, how)(self.raw, ir.VectorType(kind, self.lanes) if self.lanes else kind)
+        )
+
+    def pick(self, lanes: Any, other: "Value | None" = None) -> "Value":
+        """The given lanes, counted through this vector and then `other`."""
+        order = self.f.constant(lanes, len(lanes)).raw
+        return Value(self.f, self.f.code.shuffle_vector(self.raw, (other or self).raw, order))
+
+    def lane(self, index: "int | Value") -> "Value":
+        return Value(self.f, self.f.code.extract_element(self.raw, I32(index) if isinstance(index, int) else index.raw))
+
+    def real(self) -> "Value":
+        return self if self.kind == F32 else self.cast("sitofp", F32)
+
+    def _pair(self, other: Any) -> list["Value"]:
+        pair = [self, other if isinstance(other, Value) else self.f.constant(other, self.lanes)]
+        return [v.real() for v in pair] if F32 in (v.kind for v in pair) else pair
+
+    def _apply(self, on_ints: str, on_floats: str, other: Any) -> "Value":
+        a, b = self._pair(other)
+        return Value(self.f, getattr(self.f.code, on_floats if a.kind == F32 else on_ints)(a.raw, b.raw))
+
+    def _compare(self, sign: str, other: Any) -> "Value":
+        return Value(self.f, self.f.code.icmp_signed(sign, *(v.raw for v in self._pair(other))))
+
+    __add__ = __radd__ = partialmethod(_apply, "add", "fadd")
+    __mul__ = __rmul__ = partialmethod(_apply, "mul", "fmul")
+    __sub__ = partialmethod(_apply, "sub", "fsub")
+    __truediv__ = partialmethod(_apply, "", "fdiv")
+    __floordiv__ = partialmethod(_apply, "udiv", "")
+    __mod__ = partialmethod(_apply, "urem", "")
+    __and__ = partialmethod(_apply, "and_", "")
+    __or__ = partialmethod(_apply, "or_", "")
+    __lshift__ = partialmethod(_apply, "shl", "")
+    __rshift__ = partialmethod(_apply, "ashr", "")
+    __lt__ = partialmethod(_compare, "<")
+    __gt__ = partialmethod(_compare, ">")
+
+    def where(self, condition: "Value", otherwise: Any) -> "Value":
+        return Value(self.f, self.f.code.select(condition.raw, *(v.raw for v in self._pair(otherwise))))
+
+    def at_most(self, other: Any) -> "Value":
+        return self.where(self < other, other)
+
+    def at_least(self, other: Any) -> "Value":
+        return self.where(self > other, other)
+
+    def times_plus(self, factor: Any, addend: Any) -> "Value":
+        """With one rounding."""
+        a, b = self.real()._pair(factor)
+        return self.f.intrinsic(f"llvm.fma.{_suffix(a.raw.type)}", a.raw.type, a, b, a._pair(addend)[1])
+
+    def reduce(self, join: Callable[["Value", "Value"], "Value"]) -> "Value":
+        """All lanes joined, in each lane."""
+        value = self
+        for step in range(self.lanes.bit_length() - 1):
+            value = join(value, value.pick(np.arange(self.lanes) ^ 1 << step))
+        return value
+
+    def _pointer(self, kind: Any) -> Any:
+        return self.f.code.inttoptr(self.raw, kind.as_pointer())
+
+    def load(self, kind: Any, lanes: int = 0, mask: "Value | None" = None) -> "Value":
+        """From this address."""
+        kind = ir.VectorType(kind, lanes) if lanes else kind
+        if mask is None:
+            return Value(self.f, self.f.code.load(self._pointer(kind), align=1))
+        name = f"llvm.masked.load.{_suffix(kind)}.p0"
+        return self.f.intrinsic(name, kind, self._pointer(kind), I32(1), mask, kind(None))
+
+    def splat(self, kind: Any, lanes: int) -> "Value":
+        """The number at this address, in each lane."""
+        return self.load(kind, 1).pick([0] * lanes)
+
+    def store(self, value: "Value", mask: "Value | None" = None) -> None:
+        pointer = self._pointer(value.raw.type)
+        if mask is None:
+            self.f.code.store(value.raw, pointer, align=1)
+        else:
+            name = f"llvm.masked.store.{_suffix(value.raw.type)}.p0"
+            self.f.intrinsic(name, ir.VoidType(), value, pointer, I32(1), mask)
+
+    def prefetch(self, level: int = 1) -> None:
+        self.f.intrinsic("llvm.prefetch.p0", ir.VoidType(), self._pointer(I8), I32(0), I32(4 - level), I32(1))
+
+    def widen(self) -> "Value":
+        """One of `STORED_AS` to float32."""
+        if self.kind == I16:
+            return (self.cast("zext", I32) << 16).cast("bitcast", F32)
+        return self if self.kind == F32 else self.cast("fpext", F32)
+
+    def narrow(self, dtype: str) -> "Value":
+        """float32 to one of `STORED_AS`, to the nearest, ties to even."""
+        if dtype == "bfloat16":
+            bits = self.cast("bitcast", I32)
+            is_number = Value(self.f, self.f.code.fcmp_ordered("ord", self.raw, self.raw))
+            return (bits + (bits >> 16 & 1) + 0x7FFF >> 16).where(is_number, 0x7FC0).cast("trunc", I16)
+        return self if dtype == "float32" else self.cast("fptrunc", F16)
+
+
+class Function:
+    """A function of `arguments` int64s that returns nothing."""
+
+    def __init__(self, arguments: int) -> None:
+        function = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), [I64] * arguments), "kernel")
+        self.code = ir.IRBuilder(function.append_basic_block())
+        self.arguments = [Value(self, argument) for argument in function.args]
+
+    def constant(self, value: Any, lanes: int = 0) -> Value:
+        if not lanes:
+            return Value(self, I64(int(value)))
+        value = np.broadcast_to(value, lanes)
+        return Value(self, ir.VectorType(F32 if value.dtype.kind == "f" else I32, lanes)(value.tolist()))
+
+    def _scalar(self, value: "int | Value") -> Value:
+        return value if isinstance(value, Value) else self.constant(value)
+
+    def vector(self, scalars: Sequence[Value]) -> Value:
+        raw = ir.VectorType(scalars[0].kind, len(scalars))(None)
+        for lane, scalar in enumerate(scalars):
+            raw = self.code.insert_element(raw, scalar.raw, I32(lane))
+        return Value(self, raw)
+
+    def stack(self, size: int) -> Value:
+        """The address of `size` bytes of the stack."""
+        with self.code.goto_entry_block():
+            memory = self.code.alloca(ir.ArrayType(I8, size))
+            memory.align = 64
+        return Value(self, self.code.ptrtoint(memory, I64))
+
+    def intrinsic(self, name: str, result: Any, *arguments: Any) -> Value:
+        raws, module = [a.raw if isinstance(a, Value) else a for a in arguments], self.code.module
+        kind = ir.FunctionType(result, [raw.type for raw in raws])
+        return Value(self, self.code.call(module.globals.get(name) or ir.Function(module, kind, name), raws))
+
+    def call(self, address: "int | Value", *arguments: "int | Value") -> None:
+        callee = self._scalar(address)._pointer(ir.FunctionType(ir.VoidType(), [I64] * len(arguments)))
+        self.code.call(callee, [self._scalar(a).raw for a in arguments])
+
+    def when(self, condition: Value) -> Any:
+        return self.code.if_then(condition.raw)
+
+    @contextmanager
+    def range(self, start: Any, stop: Any, step: Any = 1, carry: list[Value] | None = None) -> Iterator[Value]:
+        """A loop. What the body leaves in the list `carry` goes to the next turn, and is there after the last."""
+        code, carry = self.code, [] if carry is None else carry
+        entry, (head, body, end) = code.block, (code.append_basic_block() for _ in range(3))
+        code.branch(head)
+        code.position_at_end(head)
+        firsts = [self._scalar(start), *carry]
+        index, *carried = phis = [Value(self, code.phi(first.raw.type)) for first in firsts]
+        code.cbranch((index < stop).raw, body, end)
+        code.position_at_end(body)
+        carry[:] = carried
+        yield index
+        for phi, first, following in zip(phis, firsts, [index + step, *carry], strict=True):
+            phi.raw.add_incoming(first.raw, entry)
+            phi.raw.add_incoming(following.raw, code.block)
+        code.branch(head)
+        code.position_at_end(end)
+        carry[:] = carried
+
+    @contextmanager
+    def claims(self, counter: Value, stop: Value) -> Iterator[Value]:
+        """A loop over the numbers below `stop` that this thread takes from the shared int64 at `counter`."""
+        code = self.code
+        head, body, end = (code.append_basic_block() for _ in range(3))
+        code.branch(head)
+        code.position_at_end(head)
+        number = Value(self, code.atomic_rmw("add", counter._pointer(I64), I64(1), "monotonic"))
+        code.cbranch((number < stop).raw, body, end)
+        code.position_at_end(body)
+        yield number
+        code.branch(head)
+        code.position_at_end(end)
+
+    def compile(self) -> int:
+        """The machine code's address."""
+        self.code.ret_void()
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+        host = llvm.Target.from_triple(llvm.get_process_triple())
+        machine = host.create_target_machine(cpu=target.NAME, features=target.FEATURES, opt=3, jit=True)
+        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(str(self.code.module)), machine)
+        _engines.append(engine)
+        return int(engine.get_function_address("kernel"))

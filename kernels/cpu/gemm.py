@@ -1,0 +1,176 @@
+"""The tiled matmul for x86: blocks are decoded straight into the panels that the inner loop reads.
+
+A task owns a block of weight rows and a block of tokens. For each chunk of columns it decodes its rows into panels
+that stay in the L2 cache, then runs every token past them. float32, bfloat16 and int8 share all of this: they differ
+only in how many weights a 32-bit word holds, and in the instruction that multiplies two words.
+The order of summation depends on the number of columns alone, so any split into tasks gives the same bits.
+"""
+
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+
+from comfy_nibble.kernels.cpu import int8
+from comfy_nibble.kernels.cpu.emit import F32, I32, ITEM_SIZE, STORED_AS, Function, Value
+from comfy_nibble.kernels.cpu.jobs import Job
+from comfy_nibble.kernels.cpu.target import LANES
+
+TILE_TOKENS = 6
+MAX_VECTORS = 4 if LANES == 16 else 2  # a tile's sums, its weights and one token must fit in the registers
+MAX_TASK_ROWS = 256 if LANES == 16 else 96
+_VECTOR = 4 * LANES  # bytes
+
+
+@dataclass(frozen=True, eq=False)
+class Unit:
+    """The arithmetic of a matmul."""
+
+    decodes_to: str
+    per_word: int
+    chunk: int  # columns
+    max_task_tokens: int  # each task decodes its rows again, so dearer decoding wants more tokens
+    instruction: str | None
+
+    @property
+    def chunk_bytes(self) -> int:
+        return self.chunk // self.per_word * 4
+
+    def accumulate(self, total: Value, weights: Value, token: Value) -> Value:
+        if self.instruction is None:
+            return weights.cast("bitcast", F32).times_plus(token.cast("bitcast", F32), total)
+        return total.f.intrinsic(f"llvm.x86.{self.instruction}.{32 * LANES}", total.raw.type, total, weights, token)
+
+
+FLOAT32 = Unit("float32", 1, 512, 768, None)
+BFLOAT16 = Unit("bfloat16", 2, 1024, 768, "avx512bf16.dpbf16ps")
+INT8 = Unit("float32", 4, int8.CHUNK, 2304, "avx512.vpdpbusd")
+
+
+def _scratch_parts(unit: Unit) -> tuple[int, ...]:
+    """Bytes of: one decoded chunk, the rows to transpose, the rows' scales, the panels, the sums so far."""
+    per_row = (4, unit.chunk_bytes, 4 * (unit.max_task_tokens + TILE_TOKENS))
+    return (4 * unit.chunk, LANES * unit.chunk_bytes, *(MAX_TASK_ROWS * size for size in per_row))
+
+
+@cache
+def scratch_bytes(unit: Unit) -> int:
+    return sum(_scratch_parts(unit))
+
+
+@cache
+def _transposer(row_bytes: int, vectors: int) -> int:
+    """kernel(rows, panel, words): LANES rows of words become one of the `vectors` columns of a panel."""
+    f = Function(3)
+    rows, panel, words = f.arguments
+    lane = np.arange(LANES)
+    with f.range(0, words, LANES) as word:
+        square = [(rows + word * 4 + i * row_bytes).load(I32, LANES) for i in range(LANES)]
+        for bit in (1 << n for n in range(LANES.bit_length() - 1)):  # swap this bit of the row and of the lane
+            from_mate = LANES * (lane & bit > 0)
+            square = [square[i & ~bit].pick(from_mate + (lane & ~bit | i & bit), square[i | bit]) for i in range(LANES)]
+        for i, column in enumerate(square):
+            (panel + word * (vectors * _VECTOR) + i * vectors * _VECTOR).store(column)
+    return f.compile()
+
+
+@cache
+def _tile(unit: Unit, vectors: int) -> int:
+    """Adds up to TILE_TOKENS tokens times one panel to the float32 `sums`, or starts them if `column` is 0."""
+    f = Function(10)
+    panel, words, x, x_stride, tokens, sums, column, row_scales, token_facts, upcoming = f.arguments
+    clamped = [f.constant(t).at_most(tokens - 1) for t in range(TILE_TOKENS)]  # a short tile repeats its last token
+    starts = [x + t * x_stride for t in clamped]
+    if unit is INT8:
+        totals = [(token_facts + t * 8 + 4).splat(I32, LANES) for t in clamped for _ in range(vectors)]
+    else:
+        totals = [f.constant(0.0, LANES)] * (TILE_TOKENS * vectors)
+    for line in range(0, len(totals) * _VECTOR, 64):
+        (sums + line).prefetch(2)
+    with f.range(0, words * 4, 4, carry=totals) as at:
+        (upcoming + at).prefetch(2)
+        weights = [(panel + at * (vectors * LANES) + v * _VECTOR).load(I32, LANES) for v in range(vectors)]
+        for t, start in enumerate(starts):
+            token = (start + at).splat(I32, LANES)
+            for v in range(vectors):
+                totals[t * vectors + v] = unit.accumulate(totals[t * vectors + v], weights[v], token)
+    has_earlier = f.vector([column > 0]).pick([0] * LANES)
+    for n, total in enumerate(totals):
+        if unit is INT8:
+            total = total * (row_scales + n % vectors * _VECTOR).load(F32, LANES)
+            total = total * (token_facts + clamped[n // vectors] * 8).splat(F32, LANES)
+        (sums + n * _VECTOR).store(total + (sums + n * _VECTOR).load(F32, LANES, has_earlier))
+    return f.compile()
+
+
+@cache
+def _finisher(dtype: str, vectors: int) -> int:
+    """Writes a tile's sums, plus the addend if there is one, to the first `rows` columns of `tokens` rows of out."""
+    f = Function(7)
+    sums, tokens, rows, addend, addend_stride, out, out_stride = f.arguments
+    inside = f.vector([rows.cast("trunc", I32)]).pick([0] * LANES * vectors) > np.arange(LANES * vectors)
+    with f.range(0, tokens) as t:
+        total, to = (sums + t * (vectors * _VECTOR)).load(F32, inside.lanes), out + t * out_stride
+        with f.when(addend > 0):
+            to.store(
+                (total + (addend + t * addend_stride).load(STORED_AS[dtype], inside.lanes, inside).widen()).narrow(
+                    dtype
+                ),
+                inside,
+            )
+        with f.when(addend < 1):
+            to.store(total.narrow(dtype), inside)
+    return f.compile()
+
+
+@cache
+def product(unit: Unit, dtype: str, vectors: int) -> int:
+    """out [tokens, rows] = x @ weight.T + addend. A stride is in bytes; a bias is an addend with stride 0."""
+    f = Job(
+        "task_tokens task_rows decoder chunk_stride row_stride rows columns tokens x_chunk_stride x_stride"
+        " blocks scale x facts addend addend_stride out out_stride"
+    )
+    given, size, panel_rows = f.given, ITEM_SIZE[dtype], vectors * LANES
+    offsets = np.cumsum([0, *_scratch_parts(unit)[:-1]])
+    floats, staged, row_scales, panels, sums = (f.scratch + offset for offset in offsets)
+
+    def fill_panels(first_row: Value, rows: Value, chunk: Value, count: Value, words: Value) -> None:
+        with f.range(0, (rows + (panel_rows - 1)) // panel_rows * panel_rows, LANES) as group:
+            with f.range(0, LANES) as i:
+                row = (first_row + group + i).at_most(given.rows - 1)
+                source = given.blocks + row * given.row_stride + chunk * given.chunk_stride
+                with f.range(0, given.chunk_stride + 63, 64) as line:
+                    (source + given.row_stride * 4 + line).prefetch()
+                to = staged + i * unit.chunk_bytes
+                f.call(given.decoder, source, floats if unit is INT8 else to, count, given.scale)
+                if unit is INT8:
+                    f.call(int8.weight_rounder(), floats, to, count, row_scales + (group + i) * 4)
+            panel = panels + (group - group % panel_rows) * unit.chunk_bytes + group % panel_rows * 4
+            f.call(_transposer(unit.chunk_bytes, vectors), staged, panel, words)
+
+    with f.tasks() as task:
+        row_blocks = (given.rows + given.task_rows - 1) // given.task_rows
+        first_row, first_token = task % row_blocks * given.task_rows, task // row_blocks * given.task_tokens
+        rows = (given.rows - first_row).at_most(given.task_rows)
+        tokens = (given.tokens - first_token).at_most(given.task_tokens)
+        with f.range(0, given.columns, unit.chunk) as column:
+            chunk, count = column // unit.chunk, (given.columns - column).at_most(unit.chunk)
+            padding = int8.GROUP if unit is INT8 else unit.per_word
+            words = (count + (padding - 1)) // padding * (padding // unit.per_word)
+            fill_panels(first_row, rows, chunk, count, words)
+            with f.range(0, tokens, TILE_TOKENS) as t, f.range(0, rows, panel_rows) as r:
+                token, row, live = first_token + t, first_row + r, (tokens - t).at_most(TILE_TOKENS)
+                x = given.x + chunk * given.x_chunk_stride + token * given.x_stride
+                upcoming = x + (r // panel_rows + TILE_TOKENS) * given.x_stride
+                tile = sums + (t * given.task_rows + r * TILE_TOKENS) * 4
+                facts = given.facts + (chunk * given.tokens + token) * 8
+                panel, scales = panels + r * unit.chunk_bytes, row_scales + r * 4
+                f.call(
+                    _tile(unit, vectors), panel, words, x, given.x_stride, live, tile, column, scales, facts, upcoming
+                )
+                with f.when(column + count + 1 > given.columns):
+                    addend = (given.addend + token * given.addend_stride + row * size).where(given.addend > 0, 0)
+                    out = given.out + token * given.out_stride + row * size
+                    finisher = _finisher(dtype, vectors)
+                    f.call(finisher, tile, live, rows - r, addend, given.addend_stride, out, given.out_stride)
+    return f.compile()

@@ -1,0 +1,73 @@
+"""Runs a compiled kernel on all threads. The threads take numbered tasks from a counter until none is left."""
+
+import ctypes
+from array import array
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from types import SimpleNamespace
+from typing import Any
+
+import numba
+import torch
+from llvmlite import ir
+from numba.extending import intrinsic
+
+from comfy_nibble.kernels.cpu import threads
+from comfy_nibble.kernels.cpu.emit import I64, Function, Value
+
+_scratch = torch.empty(0, dtype=torch.uint8, device="cpu")  # guarded by threads.lock
+
+
+class Job(Function):
+    """A kernel for `run`. `fields` names its int64 arguments, which it finds in `given`."""
+
+    def __init__(self, fields: str) -> None:
+        super().__init__(2)
+        self.counter, self.scratch = self.arguments
+        names = ["tasks", *fields.split()]
+        self.given = SimpleNamespace(**{name: (self.counter + 8 * i).load(I64) for i, name in enumerate(names, 1)})
+
+    @contextmanager
+    def tasks(self) -> Iterator[Value]:
+        with self.claims(self.counter, self.given.tasks) as task:
+            yield task
+
+
+@intrinsic
+def _call(_: Any, kernel: Any, job: Any, scratch: Any) -> Any:
+    def emit(_: Any, code: Any, __: Any, arguments: Any) -> None:
+        code.call(code.inttoptr(arguments[0], ir.FunctionType(ir.VoidType(), [I64] * 2).as_pointer()), arguments[1:])
+
+    return numba.void(numba.int64, numba.int64, numba.int64), emit
+
+
+@numba.njit(parallel=True, nogil=True, cache=True)  # the kernel comes by address, so this is compiled once for all
+def _on_all_threads(kernel: int, job: int, scratch: int, scratch_bytes: int, workers: int) -> None:
+    for worker in numba.prange(workers):
+        _call(kernel, job, scratch + numba.int64(worker) * scratch_bytes)
+
+
+@cache
+def _on_this_thread(kernel: int) -> Any:
+    return ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)(kernel)
+
+
+def run(kernel: int, tasks: int, arguments: tuple[int, ...], scratch_bytes: int = 0) -> None:
+    """Each thread gets `scratch_bytes` of its own, a multiple of 64."""
+    global _scratch
+    job = array("q", (0, tasks, *arguments))
+    with threads.lock:
+        workers = min(tasks, threads.count()) if tasks > 1 else 1
+        if scratch_bytes and _scratch.numel() < workers * scratch_bytes:
+            _scratch = torch.empty(workers * scratch_bytes, dtype=torch.uint8, device="cpu")
+        if workers == 1:
+            _on_this_thread(kernel)(job.buffer_info()[0], _scratch.data_ptr())
+        else:
+            _on_all_threads(kernel, job.buffer_info()[0], _scratch.data_ptr(), scratch_bytes, workers)
+
+
+def release_scratch() -> None:
+    global _scratch
+    with threads.lock:
+        _scratch = _scratch.new_empty(0)

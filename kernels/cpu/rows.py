@@ -1,0 +1,52 @@
+"""Kernels that stream through a weight once: decoding it, and multiplying it by a few tokens as it is decoded."""
+
+import operator
+from functools import cache
+
+from comfy_nibble.kernels.cpu import blocks
+from comfy_nibble.kernels.cpu.emit import F32, ITEM_SIZE, STORED_AS
+from comfy_nibble.kernels.cpu.jobs import Job
+from comfy_nibble.kernels.formats import Format
+
+TASK_WEIGHTS = 1 << 16
+_READ_AHEAD = 2048  # bytes
+
+
+@cache
+def decode(fmt: Format, dtype: str, scaled: bool) -> int:
+    f = Job("blocks out weights scale")
+    given = f.given
+    with f.tasks() as task:
+        source = given.blocks + task * fmt.bytes_for(TASK_WEIGHTS)
+        out = given.out + task * (TASK_WEIGHTS * ITEM_SIZE[dtype])
+        count = (given.weights - task * TASK_WEIGHTS).at_most(TASK_WEIGHTS)
+        f.call(blocks.decoder(fmt, dtype, scaled), source, out, count, given.scale)
+    return f.compile()
+
+
+@cache
+def dot(fmt: Format, dtype: str, tokens: int) -> int:
+    """out [tokens, rows] = scale * (x @ weight.T) + bias. x is float32, and `columns` a multiple of the span."""
+    f = Job("task_rows rows columns blocks scale x bias out")
+    given, size, span = f.given, ITEM_SIZE[dtype], blocks.span(fmt)
+    spans, span_bytes = given.columns // span, fmt.bytes_for(span)
+    chains = min(span // 16, 4)  # independent sums hide the latency of an addition
+    with f.tasks() as task, f.range(task * given.task_rows, ((task + 1) * given.task_rows).at_most(given.rows)) as row:
+        sums = [f.constant(0.0, 16)] * (tokens * chains)
+        start = given.blocks + row * spans * span_bytes
+        with f.range(0, spans, carry=sums) as i:
+            for line in range(0, span_bytes, 64):
+                (start + i * span_bytes + (_READ_AHEAD + line)).prefetch()
+            for n, weights in enumerate(blocks.weights_at(fmt, start + i * span_bytes)):
+                for token in range(tokens):
+                    x = (given.x + given.columns * (4 * token) + i * (4 * span) + 64 * n).load(F32, 16)
+                    chain = token * chains + n % chains
+                    sums[chain] = weights.times_plus(x, sums[chain])
+        for token in range(tokens):
+            first, *others = sums[token * chains : (token + 1) * chains]
+            total = sum(others, first).reduce(operator.add).pick([0]) * given.scale.load(F32, 1)
+            out = given.out + (given.rows * token + row) * size
+            out.store(total.narrow(dtype))
+            with f.when(given.bias > 0):
+                out.store((total + (given.bias + row * size).load(STORED_AS[dtype], 1).widen()).narrow(dtype))
+    return f.compile()
