@@ -1,0 +1,193 @@
+"""What every loader does around ComfyUI's own building of a model.
+
+with Loading(file, compute) as loading:
+    patcher = one_of_comfyuis_loaders(carried(file.state_dict(loading.view)), loading.options())
+loading.finish(patcher, functools.partial(this_loader, path, compute))
+"""
+
+import contextlib
+import ctypes
+import json
+import re
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import comfy.memory_management
+import comfy.model_management
+import comfy.quant_ops
+import comfy_aimdo.model_mmap
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.nn.modules import module as torch_modules
+
+from comfy_nibble.errors import ModelFileError, NibbleError
+from comfy_nibble.loaders import shapes
+from comfy_nibble.loaders.carrier import Carrier
+from comfy_nibble.loaders.files import fingerprint
+from comfy_nibble.loaders.stored import MappedFile, ModelFile, StoredTensor, listed
+from comfy_nibble.ops import compute as compute_option
+from comfy_nibble.ops import layers, weights
+from comfy_nibble.ops.patcher import adopt
+from comfy_nibble.ops.stored import Stored
+
+# Files that ComfyUI runs correctly leave these out: nothing reads them, or only a pooled output that goes unused.
+OPTIONAL = r"(^|\.)(logit_scale|text_projection\.weight)$"
+# Models compute most of their buffers. These they allocate empty or at random.
+LEARNED_BUFFERS = r"(pos_embed|inv_freq|layer_scalar|_table|_conditioning|gaussian_matrix|phases)$"
+UNPADDED = ("float8_e4m3fn", "float8_e5m2", "int8_tensorwise")
+
+
+class Loading(contextlib.ExitStack):
+    """While it is entered, each module that this thread builds takes its tensors through `_fit`."""
+
+    def __init__(self, files: ModelFile | Sequence[ModelFile], compute: str = "auto") -> None:
+        super().__init__()
+        if compute not in compute_option.CHOICES:
+            raise NibbleError(f"compute is {compute!r}. Choose one of {', '.join(compute_option.CHOICES)}.")
+        paths = [file.path for file in ([files] if isinstance(files, ModelFile) else files)]
+        self.compute, self.fingerprints = compute, {path: fingerprint(path) for path in paths}
+        self.path = Path(" with ".join(path.name for path in paths))  # errors name every file
+        self._supplied: weakref.WeakKeyDictionary[Module, set[str]] = weakref.WeakKeyDictionary()
+        self._mappings: dict[MappedFile, tuple[Any, memoryview, threading.Lock]] = {}
+
+    def view(self, tensor: StoredTensor) -> Tensor:
+        """A tensor's bytes, tagged with their place in the file, from where DynamicVRAM reads them."""
+        part = tensor.part
+        if comfy.memory_management.aimdo_enabled and tensor.size:
+            if part not in self._mappings:
+                owner = comfy_aimdo.model_mmap.ModelMMAP(str(part.path))
+                memory = memoryview((ctypes.c_uint8 * len(part)).from_address(owner.get()))
+                self._mappings[part] = owner, memory, threading.Lock()
+                require_same(self.fingerprints)  # it was opened a second time
+            owner, memory, lock = self._mappings[part]
+            raw = tensor.raw(memory)
+            place = comfy.memory_management.TensorFileSlice(owner.get_file_handle(), lock, tensor.offset, tensor.size)
+            tags = {"_comfy_tensor_file_slice": place, "_comfy_tensor_mmap_refs": (owner, memory)}
+        else:
+            raw, tags = tensor.raw(), {}
+        # Newer hosts look at the path to tell whether the file is on a fast disk.
+        vars(raw.untyped_storage()).update(tags, _comfy_source_path=str(part.path.resolve()))
+        return raw
+
+    @staticmethod
+    def options(text_encoder: bool = False) -> dict[str, Any]:
+        """For ComfyUI's `model_options`."""
+        if not text_encoder:
+            return {"custom_operations": layers.Operations}
+        offload_device = comfy.model_management.text_encoder_offload_device()
+        return {"custom_operations": layers.TextOperations, "initial_device": offload_device}
+
+    def __enter__(self) -> "Loading":
+        thread = threading.get_ident()
+
+        def fit(module: Module, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
+            self._fit(module, state_dict, prefix)
+
+        def watch(module: Module, *_: Any) -> None:
+            if threading.get_ident() == thread and module not in self._supplied:
+                self._supplied[module] = set()
+                self.enter_context(module.register_load_state_dict_pre_hook(fit))
+
+        self.enter_context(torch_modules.register_module_parameter_registration_hook(watch))
+        self.enter_context(torch_modules.register_module_buffer_registration_hook(watch))
+        return self
+
+    def _fit(self, module: Module, state_dict: dict[str, Any], prefix: str) -> None:
+        """Give each of the module's own tensors the module's shape; decode it unless the module keeps it packed."""
+        for name, wanted in (*module._parameters.items(), *module._buffers.items()):
+            key = prefix + name
+            if wanted is None or not isinstance(state_dict.get(key), Tensor):
+                continue
+            self._supplied.setdefault(module, set()).add(name)
+            tensor = state_dict[key].content() if isinstance(state_dict[key], Carrier) else state_dict[key]
+            keeps = isinstance(module, Stored) and name == "weight"
+            if name == "weight" and prefix + "comfy_quant" in state_dict:
+                tensor = self._native(module, state_dict, prefix, tensor)
+                if prefix + "comfy_quant" in state_dict:
+                    continue
+            if tensor.shape != wanted.shape:
+                if not shapes.fits(tensor.shape, wanted.shape):
+                    raise self._misfit(key, tensor, wanted)
+                tensor = shapes.reshaped(tensor, wanted.shape)
+            # A copy: ComfyUI patches these in place, and the mapping is read-only.
+            state_dict[key] = tensor if keeps else weights.decoded(tensor, wanted.dtype).clone()
+
+    def _native(self, module: Module, state_dict: dict[str, Any], prefix: str, weight: Tensor) -> Tensor:
+        """Check a weight in one of ComfyUI's formats. Where the module cannot hold it, apply and remove its scale."""
+        try:
+            marker = json.loads(state_dict[prefix + "comfy_quant"].numpy().tobytes())
+            kind = marker["format"]
+            known = kind in comfy.quant_ops.QUANT_ALGOS
+        except (ValueError, KeyError, TypeError) as error:
+            problem = f"is damaged: {prefix + 'comfy_quant'!r} names no format. Download it again."
+            raise ModelFileError(self.path, problem) from error
+        wanted = module._parameters["weight"]
+        assert wanted is not None
+        if isinstance(module, layers.Matrices) or (isinstance(module, layers.Embedding) and kind in UNPADDED):
+            if kind in UNPADDED and weight.shape != wanted.shape:
+                raise self._misfit(prefix + "weight", weight, wanted)
+            if known:
+                return weight
+        elif kind in UNPADDED and not marker.get("convrot"):
+            del state_dict[prefix + "comfy_quant"]
+            scale = state_dict.pop(prefix + "weight_scale", torch.ones(()))
+            return weight.float() * scale.float().reshape(-1, *[1] * (weight.ndim - 1))
+        problem = f"stores {prefix + 'weight'!r} as {kind!r}, which this ComfyUI cannot run there. Update ComfyUI."
+        raise ModelFileError(self.path, problem)
+
+    def _misfit(self, key: str, found: Tensor, wanted: Tensor) -> ModelFileError:
+        return ModelFileError(
+            self.path,
+            f"does not fit the model that ComfyUI takes it for: {key!r} has shape {tuple(found.shape)}, and the model "
+            f"needs {tuple(wanted.shape)}. Update ComfyUI, or use another conversion of this model.",
+        )
+
+    def require_complete(self, model: Module, optional: str = OPTIONAL) -> None:
+        """Raise, and list them, unless the files supplied every weight whose name does not match `optional`."""
+        missing = []
+        for prefix, module in model.named_modules():
+            learned = set(module._buffers) - module._non_persistent_buffers_set
+            names = [*module._parameters, *(name for name in learned if re.search(LEARNED_BUFFERS, name))]
+            for name in names:
+                tensor, key = getattr(module, name), f"{prefix}.{name}".lstrip(".")
+                if (
+                    tensor is None
+                    or name in self._supplied.get(module, ())
+                    or name in ("input_scale", "pre_quant_scale")
+                ):
+                    continue
+                if not re.search(optional, key):
+                    missing.append(key)
+                elif tensor.is_meta:
+                    setattr(module, name, weights.parameter(torch.zeros_like(tensor, device="cpu")))
+        if missing:
+            raise ModelFileError(
+                self.path,
+                f"is missing {len(missing):,} of the model's tensors: {listed(missing, 20)}. It may be one part of a "
+                "model, or a conversion that dropped them. Download a complete file.",
+            )
+
+    def finish(self, patcher: Any, reload: Callable[..., Any], optional: str = OPTIONAL) -> None:
+        """`reload(disable_dynamic=False)` loads the same files again and returns the new *patcher*."""
+        self.require_complete(getattr(patcher.model, "diffusion_model", patcher.model), optional)
+        for layer in patcher.model.modules():
+            if type(layer) is layers.Linear:
+                layer.use_fp8_matmul()
+        adopt(patcher, self.compute)
+        patcher.cached_patcher_init = reload_same, (reload, self.fingerprints)
+
+
+def require_same(fingerprints: dict[Path, Any]) -> None:
+    for path, expected in fingerprints.items():
+        if fingerprint(path) != expected:
+            raise ModelFileError(path, "was replaced or removed after it was loaded. Load it again.")
+
+
+def reload_same(reload: Callable[..., Any], fingerprints: dict[Path, Any], disable_dynamic: bool = False) -> Any:
+    """ComfyUI loads a second copy for hooks, torch.compile, training and other GPUs. It must be the same model."""
+    require_same(fingerprints)
+    return reload(disable_dynamic=disable_dynamic)

@@ -1,0 +1,85 @@
+"""A MODEL from any loader becomes one of ours, with other weights in its Linear layers."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import comfy.model_management
+import comfy.model_patcher
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from comfy_nibble.ops import ggml, layers, weights
+from comfy_nibble.ops.patcher import adopt
+from comfy_nibble.ops.stored import Stored, stored_layers
+
+# (key, unpatched weight) -> a tensor that `Stored.hold` takes, or the state dict of a layer in one of ComfyUI's formats
+# ("weight", "weight_scale", "comfy_quant"), or None to keep the weight.
+Replace = Callable[[str, Any], Tensor | dict[str, Tensor] | None]
+
+# What DynamicVRAM and our patcher leave on a model that has been loaded.
+RESIDUE = (
+    "_v", "_v_weight", "_v_bias", "_v_signature", "_pins", "_pin_state", "_prefetch", "weight_lowvram_function",
+    "bias_lowvram_function", "dynamic_vbars", "dynamic_pins", "dynamic_patchers", "nibble_loaded", "streamed",
+    "weight_function", "bias_function",
+)  # fmt: skip
+
+
+def is_linear(module: Module) -> bool:
+    """Whether it is a Linear of ComfyUI's, of another pack's or of ours. A model's own subclass may do more."""
+    return type(module).__name__ == "Linear" and hasattr(module, "comfy_cast_weights") and module.weight is not None
+
+
+def _linear(source: Any, key: str, replace: Replace) -> Module:
+    dtype = getattr(source, "weight_comfy_model_dtype", None) or source.weight.dtype
+    layer = layers.Linear(source.in_features, source.out_features, source.bias is not None, dtype=dtype)
+    layer._full_precision_mm = getattr(source, "_full_precision_mm", False)
+    weight = source.home if isinstance(source, Stored) else source.weight
+    new = replace(key, weight)
+    if new is None and hasattr(weight, "_layout_cls") and not ggml.is_ggml(weight):
+        new = layers.Mixed.Linear.state_dict(source)
+    tensors = new if isinstance(new, dict) else {"weight": weight if new is None else new}
+    layer.load_state_dict(tensors | ({} if source.bias is None else {"bias": source.bias.cpu()}), strict=False)
+    return layer
+
+
+def _copy(model: Module, replace: Replace) -> Any:
+    """Stored bytes never change, so the copy shares them. The rest is copied, since ComfyUI patches it in place."""
+    memo: dict[int, Any] = {}
+    for module in model.modules():
+        memo |= {
+            id(vars(module)[name]): None for name in RESIDUE if not isinstance(vars(module).get(name), bool | None)
+        }
+    for layer in stored_layers(model).values():
+        memo[id(layer.weight)] = weights.parameter(weights.moved(layer.home, layer.home.device))
+    for name, module in model.named_modules():
+        if is_linear(module):
+            memo[id(module)] = _linear(module, f"{name}.weight", replace)
+    copied = copy.deepcopy(model, memo)
+    for module in copied.modules():
+        for name in RESIDUE:
+            vars(module).pop(name, None)
+    return copied
+
+
+def _fresh(template: Module, devices: tuple[torch.device, ...], compute: str, disable_dynamic: bool = False) -> Any:
+    kind = comfy.model_patcher.ModelPatcher if disable_dynamic else comfy.model_patcher.CoreModelPatcher
+    patcher = kind(_copy(template, lambda *_: None), *devices)
+    adopt(patcher, compute)
+    patcher.cached_patcher_init = _fresh, (template, devices, compute)
+    return patcher
+
+
+def rebuilt(patcher: Any, replace: Replace, compute: str = "auto") -> Any:
+    """A clone of `patcher`, with its patches and options, on a new model. `patcher`'s own model does not change."""
+    comfy.model_management.unload_model_and_clones(patcher)
+    patcher.unpatch_model(patcher.offload_device)  # ComfyUI merges patches into the weights of its own models
+    weights.require_unchanged(layer.home for layer in stored_layers(patcher.model).values())
+    devices = patcher.load_device, patcher.offload_device
+    fresh = _fresh(_copy(patcher.model, replace), devices, compute, not patcher.is_dynamic())
+    clone = patcher.clone(model_override=fresh.get_clone_model_override())
+    clone.parent, clone.hook_backup, clone.cached_hook_patches = None, {}, {}
+    clone.cached_patcher_init, clone.clone_base_uuid = fresh.cached_patcher_init, fresh.clone_base_uuid
+    adopt(clone, compute)
+    return clone

@@ -1,0 +1,53 @@
+"""The loader nodes. Each imports its loader when it runs, which keeps ComfyUI's start quick."""
+
+from typing import Any
+
+from comfy_api.latest import io
+
+from comfy_nibble.loaders.files import fingerprint
+from comfy_nibble.nodes import folders
+from comfy_nibble.ops import compute
+
+CATEGORY = "model/loaders"
+
+
+def compute_input() -> Any:
+    return io.Combo.Input(
+        "compute",
+        options=list(compute.CHOICES),
+        default="auto",
+        optional=True,
+        tooltip="exact: the same result as the decoded weights in a dense model. fast: 8-bit matmul wherever the "
+        "device has one. auto: fast where that is quicker and adds next to nothing to the file's own error.",
+    )
+
+
+class LoadModel(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="NibbleLoadModel",
+            display_name="Load Diffusion Model (Nibble)",
+            category=CATEGORY,
+            description="Loads a GGUF or safetensors diffusion model. Its weights stay as the file stores them.",
+            search_aliases=["gguf", "unet loader", "fp8"],
+            inputs=[
+                io.Combo.Input(
+                    "model_name",
+                    options=folders.names("diffusion_models"),
+                    tooltip="A file in models/diffusion_models or models/unet.",
+                ),
+                compute_input(),
+            ],
+            outputs=[io.Model.Output()],
+        )
+
+    @classmethod
+    def fingerprint_inputs(cls, model_name: str, **_: Any) -> Any:
+        return fingerprint(folders.path("diffusion_models", model_name))
+
+    @classmethod
+    def execute(cls, model_name: str, compute: str = "auto") -> io.NodeOutput:
+        from comfy_nibble.loaders.model import load_model
+
+        return io.NodeOutput(load_model(folders.path("diffusion_models", model_name), compute))

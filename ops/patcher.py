@@ -1,0 +1,293 @@
+"""A ModelPatcher for stored weights. ComfyUI decides where each layer goes; we move it and run its patches.
+
+ComfyUI's own patcher merges patches into weights, so it unloads a model whenever they change. Here no byte changes.
+"""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import comfy.lora
+import comfy.model_management
+import comfy.utils
+import torch
+from comfy.patcher_extension import CallbacksMP, WrappersMP
+
+from comfy_nibble.ops import compute as compute_option
+from comfy_nibble.ops import ggml, patches, prefetch, sizes, weights
+from comfy_nibble.ops.layers import Matrices
+from comfy_nibble.ops.patches import Patch, Prepared
+from comfy_nibble.ops.reading import Reading
+from comfy_nibble.ops.stored import Stored, stored_layers
+
+if TYPE_CHECKING:
+    Host = Any
+else:
+    Host = object
+
+KEY = "nibble"
+
+
+@dataclass
+class Loaded:
+    """What is on the device. It lives on the model, which all clones share."""
+
+    patches_uuid: Any = None
+    factors_on_device: bool = True
+    hooked: set[str] = field(default_factory=set)
+    # By layer and patch values, so that switching between the hooks of two prompts uploads nothing.
+    prepared: dict[tuple[Any, ...], tuple[list[float], Any, Prepared]] = field(default_factory=dict)
+
+
+class Patcher(Reading, Host):
+    """Mixed into whichever class ComfyUI chose."""
+
+    _holding = False
+    _switching = False
+    _needs: tuple[Any, sizes.Needs] | None = None
+
+    @property
+    def _loaded(self) -> Loaded:
+        loaded: Loaded = vars(self.model).setdefault("nibble_loaded", Loaded())
+        return loaded
+
+    # ---- Which keys are ours
+
+    def _resizes(self, name: str, layer: Stored) -> bool:
+        """Models read the shape of such a weight, so ComfyUI merges it, and restores it from its backup."""
+        key = f"{name}.weight"
+        stack = self.patches.get(key)
+        return bool(stack) and tuple(comfy.lora.calculate_shape(stack, layer.weight, key)) != layer.weight.shape
+
+    def owned_layers(self) -> dict[str, Stored]:
+        return {name: layer for name, layer in stored_layers(self.model).items() if not self._resizes(name, layer)}
+
+    def owner(self, key: str) -> Stored | None:
+        name, _, kind = key.rpartition(".")
+        layer = comfy.utils.get_attr(self.model, name) if name and kind in ("weight", "bias") else None
+        return layer if isinstance(layer, Stored) and layer.is_stored and not self._resizes(name, layer) else None
+
+    def patch_hook_weight_to_device(self, hooks: Any, combined_patches: Any, key: str, *args: Any, **kw: Any) -> None:
+        if not self.owner(key):
+            super().patch_hook_weight_to_device(hooks, combined_patches, key, *args, **kw)
+
+    def pin_weight_to_device(self, key: str) -> None:
+        if not (self._holding and self.owner(key)):
+            super().pin_weight_to_device(key)
+
+    def unpin_weight(self, key: str) -> None:
+        if not (self._holding and self.owner(key)):
+            super().unpin_weight(key)
+
+    def _load_list(self, *args: Any, **kwargs: Any) -> Any:
+        """ComfyUI ranks layers by the cost of merging their patches, so a LoRA would change which ones are resident."""
+        everything = self.patches
+        self.patches = {key: stack for key, stack in everything.items() if not self.owner(key)}
+        try:
+            return super()._load_list(*args, **kwargs)
+        finally:
+            self.patches = everything
+
+    # ---- Sizes
+
+    def _compute_dtype(self, layer: Stored) -> torch.dtype:
+        chosen = getattr(self.model, "manual_cast_dtype", None)
+        chosen = self.object_patches_backup.get("manual_cast_dtype", chosen)
+        chosen = self.object_patches.get("manual_cast_dtype", chosen)
+        dtype: torch.dtype = chosen if isinstance(chosen, torch.dtype) else layer.weight.dtype
+        return dtype
+
+    def _stacks(self, name: str, *sources: dict[str, Any]) -> tuple[list[Patch], list[Patch]]:
+        weight, bias = (
+            patches.effective([patch for source in (self.patches, *sources) for patch in source.get(key, ())])
+            for key in (f"{name}.weight", f"{name}.bias")
+        )
+        return weight, bias
+
+    def needs(self) -> sizes.Needs:
+        """Device memory beyond the weights."""
+        if comfy.model_management.is_device_cpu(self.load_device):
+            return sizes.Needs()
+        if self._needs is None or self._needs[0] != self.patches_uuid:
+            each = [
+                sizes.of(layer, *self._stacks(name, *self.hook_patches.values()), self._compute_dtype(layer))
+                for name, layer in self.owned_layers().items()
+            ]
+            self._needs = self.patches_uuid, sizes.together(each)
+        return self._needs[1]
+
+    def _factor_bytes(self) -> int:
+        if not self._loaded.factors_on_device or comfy.model_management.is_device_cpu(self.load_device):
+            return 0
+        return sum(ready.nbytes for *_, ready in self._loaded.prepared.values())
+
+    def model_size(self) -> int:
+        size: int = super().model_size()
+        return size if self._holding else size + sum(self.needs())
+
+    def loaded_size(self) -> int:
+        size: int = super().loaded_size()
+        return size + self._factor_bytes()
+
+    # ---- Loading and unloading
+
+    @contextlib.contextmanager
+    def _held(self) -> Iterator[None]:
+        """Inside, ComfyUI's code sees the weights' size only, and its moves and pins pass our layers by."""
+        layers = () if self._holding else [layer for layer in self.model.modules() if isinstance(layer, Stored)]
+        before, self._holding = self._holding, True
+        for layer in layers:
+            vars(layer)["held"] = True
+        try:
+            yield
+        finally:
+            self._holding = before
+            for layer in layers:
+                vars(layer)["held"] = False
+
+    def partially_load(self, device_to: torch.device, extra_memory: float = 0, *args: Any, **kwargs: Any) -> Any:
+        self.require_unchanged()
+        loaded, needs, used = self._loaded, self.needs(), self.model.model_loaded_weight_memory
+        room = used + self._factor_bytes() + extra_memory - needs.scratch
+        factors_fit = self.is_dynamic() or room >= needs.factors
+        if loaded.factors_on_device != factors_fit:
+            loaded.factors_on_device, loaded.prepared = factors_fit, {}
+        room = max(room - needs.factors * factors_fit, 0.1)  # to ComfyUI, 0 means no limit
+        self._switching = True
+        try:
+            with self._held():
+                result = super().partially_load(device_to, room - used, *args, **kwargs)
+        finally:
+            self._switching = False
+        self._attach(self.owned_layers())
+        return result
+
+    def load(self, device_to: torch.device | None = None, *args: Any, **kwargs: Any) -> None:
+        self._switching = False
+        if self._loaded.patches_uuid != self.patches_uuid:
+            self._release()
+        in_vram = [(layer, layer._v, layer._v_signature) for layer in self._virtual_layers()]
+        with self._held():
+            super().load(device_to, *args, **kwargs)
+        for layer, address, signature in in_vram:  # DynamicVRAM forgets what is resident when the patches change
+            if getattr(layer, "_v", None) is address and layer.is_stored:
+                layer._v_signature = signature
+        self._loaded.patches_uuid = self.patches_uuid
+        self._place(device_to or self.load_device, self.offload_device)
+        self._attach(self.owned_layers())
+
+    def _virtual_layers(self) -> list[Any]:
+        return [layer for layer in stored_layers(self.model).values() if hasattr(layer, "_v")]
+
+    def partially_unload(self, device_to: torch.device | None, *args: Any, **kwargs: Any) -> Any:
+        with self._held():
+            freed = super().partially_unload(device_to, *args, **kwargs)
+        if not self.is_dynamic():
+            self._place(self.load_device, device_to)
+            self._attach(self.owned_layers())
+        return freed
+
+    def unpatch_model(self, device_to: torch.device | None = None, unpatch_weights: bool = True) -> None:
+        if unpatch_weights:
+            self._release()
+        with self._held():
+            super().unpatch_model(device_to, unpatch_weights)
+        if unpatch_weights and not self._switching:
+            for name, layer in stored_layers(self.model).items():
+                self._unpin(name)
+                layer.streamed = hasattr(layer, "_v")
+                if device_to is not None:
+                    layer.place(device_to)
+
+    def _unpin(self, name: str) -> None:
+        for key in {f"{name}.weight", f"{name}.bias"} & self.pinned:
+            super().unpin_weight(key)
+
+    def _place(self, device: torch.device, offload_device: Any) -> None:
+        layers, host = stored_layers(self.model), comfy.model_management
+        for name, layer in layers.items():  # make room first
+            if self.is_dynamic():
+                layer.streamed = hasattr(layer, "_v")
+            else:
+                layer.streamed = self.model.model_lowvram and not getattr(layer, "comfy_patched_weights", False)
+            if not layer.streamed or f"{name}.weight" in self.pinned:
+                continue
+            if not self.is_dynamic() and host.TOTAL_PINNED_MEMORY + layer.weight.nbytes <= host.MAX_PINNED_MEMORY:
+                layer.place(offload_device, pinnable=True)
+                super().pin_weight_to_device(f"{name}.weight")
+            if f"{name}.weight" not in self.pinned:
+                layer.place(offload_device)
+        for name, layer in layers.items():
+            if not layer.streamed:
+                self._unpin(name)
+                layer.place(device)
+
+    # ---- Patches
+
+    def _release(self) -> None:
+        vars(self.model)["nibble_loaded"] = Loaded(factors_on_device=self._loaded.factors_on_device)
+        for layer in stored_layers(self.model).values():
+            patches.install(layer, Prepared())
+
+    def _attach(self, layers: dict[str, Stored]) -> None:
+        loaded = self._loaded
+        if loaded.patches_uuid != self.patches_uuid:
+            return  # a clone that shares the layers and is not the loaded one
+        hooks = self.get_combined_hook_patches(self.current_hooks)
+        loaded.hooked = {key.rpartition(".")[0] for key in hooks}
+        for name, layer in layers.items():
+            patches.install(layer, self._prepared(name, layer, *self._stacks(name, hooks)))
+
+    def _prepared(self, name: str, layer: Stored, weight: Sequence[Patch], bias: Sequence[Patch]) -> Prepared:
+        if not weight and not bias:
+            return Prepared()
+        loaded, both = self._loaded, [*weight, *bias]
+        key, strengths = (name, *(id(patch[1]) for patch in both)), [patch[0] for patch in both]
+        if key not in loaded.prepared or loaded.prepared[key][0] != strengths:
+            device = self.load_device if loaded.factors_on_device else self.offload_device
+            ready = patches.prepare(name, layer, weight, bias, device, self._compute_dtype(layer))
+            loaded.prepared[key] = strengths, both, ready  # `both` keeps the ids in the key from being reused
+        return loaded.prepared[key][2]
+
+    def _follow_hooks(self) -> None:
+        hooks = self.get_combined_hook_patches(self.current_hooks)
+        names = self._loaded.hooked | {key.rpartition(".")[0] for key in hooks}
+        self._attach({name: layer for name in names if (layer := self.owner(f"{name}.weight"))})
+
+    def patch_hooks(self, hooks: Any) -> None:
+        super().patch_hooks(hooks)
+        self._follow_hooks()
+
+    def unpatch_hooks(self, *args: Any, **kwargs: Any) -> None:
+        super().unpatch_hooks(*args, **kwargs)
+        self._follow_hooks()
+
+
+@functools.cache
+def _mixed_into(host_class: type) -> type:
+    return host_class if issubclass(host_class, Patcher) else type(host_class.__name__, (Patcher, host_class), {})
+
+
+def _on_clone(parent: Any, clone: Any) -> None:
+    clone.__class__ = _mixed_into(type(clone))  # a clone without DynamicVRAM is a plain ModelPatcher
+    clone.size = parent.size
+
+
+def adopt(patcher: Any, compute: str = "auto") -> None:
+    """Make a patcher, whose model was built from our operations, and all its clones handle stored weights."""
+    if patcher.loaded_size():  # some of ComfyUI's loaders send a model straight to the device
+        comfy.model_management.unload_model_and_clones(patcher)
+    patcher.__class__ = _mixed_into(type(patcher))
+    patcher.size, patcher._needs = 0, None
+    patcher.remove_callbacks_with_key(CallbacksMP.ON_CLONE, KEY)
+    patcher.add_callback_with_key(CallbacksMP.ON_CLONE, KEY, _on_clone)
+    patcher.remove_wrappers_with_key(WrappersMP.APPLY_MODEL, KEY)
+    patcher.add_wrapper_with_key(WrappersMP.APPLY_MODEL, KEY, prefetch.by_block)
+    matrices = [layer for layer in patcher.model.modules() if isinstance(layer, Matrices)]
+    formats = {layer: ggml.packed(layer.weight).format for layer in matrices if ggml.is_ggml(layer.weight)}
+    in_blocks = {layer: (fmt, layer.weight.numel()) for layer, fmt in formats.items() if fmt.name not in weights.PLAIN}
+    fast = compute_option.wants_fast(compute, list(in_blocks.values()))
+    for layer in matrices:
+        layer.fast = fast and layer in in_blocks

@@ -1,0 +1,187 @@
+"""What our layers share: a weight that keeps its stored bytes, wherever it goes and whatever patches it."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import comfy.model_management
+import comfy.ops
+import torch
+from comfy_kitchen.tensor import QuantizedTensor
+from torch import Tensor
+
+from comfy_nibble.ops import ggml, weights
+from comfy_nibble.ops.weights import parameter
+
+SMALL = 1 << 14  # fewer plain numbers than this are not worth keeping in the file
+
+
+class Stored(torch.nn.Module):
+    """Mixed into one of ComfyUI's layers. If the weight is a plain tensor, the layer is left to ComfyUI."""
+
+    weight: Any
+    bias: Any
+    weight_function: list[Callable[[Tensor], Tensor]]
+    bias_function: list[Callable[[Tensor], Tensor]]
+
+    native: Any = None  # ComfyUI's class that loads and runs its own quantized formats, where there is one
+    scale_names: tuple[str, ...] = ()
+    streamed = False  # ComfyUI brings the weight to the device on each call
+    held = False  # ComfyUI is deciding where layers go; the patcher moves them afterwards
+    takes_branches = False
+    # A patched layer has one entry of ours in `weight_function`, so that code that casts the weight itself sees the
+    # patch. If there are branches, they stand for that entry, and `forward` runs them instead.
+    branches: tuple[Any, ...] = ()
+
+    @staticmethod
+    def layer_dtype(dtype: torch.dtype | None) -> torch.dtype:
+        """ComfyUI's FP8 options name a storage type. Storage is the file's here, and nothing computes in FP8."""
+        return torch.float32 if dtype is None or dtype.itemsize == 1 else dtype
+
+    @property
+    def is_stored(self) -> bool:
+        return isinstance(self._parameters["weight"], QuantizedTensor)
+
+    @property
+    def home(self) -> Any:
+        """The weight as it lies in its file, even while a copy is in use; the weight itself if there is no file."""
+        return getattr(self.weight, "home", self.weight)
+
+    # ---- Loading
+
+    def keeps(self, weight: Any) -> bool:
+        return ggml.is_ggml(weight) or (weight.dtype in weights.TYPE_OF and weight.numel() >= SMALL)
+
+    def hold(self, weight: Any) -> None:
+        """Take any tensor of the layer's shape, plain or GGML, as the weight."""
+        dtype = self.weight.dtype
+        if not self.keeps(weight):
+            weight = weights.decoded(weight, dtype).clone()
+        elif ggml.is_ggml(weight):
+            weight = ggml.from_blocks(ggml.blocks(weight), weight._params.qtype, weight.shape, dtype)
+        else:  # ComfyUI's loading code may hand over a float32 tensor that it made from a smaller one
+            narrow = weights.file_of(weight) is None and weight.dtype.itemsize > dtype.itemsize
+            weight = weights.in_place(weight.to(dtype) if narrow else weight, dtype)
+        self.weight, self.scale_names = parameter(weight), ()
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        for hook in self._load_state_dict_pre_hooks.values():
+            hook(state_dict, prefix, *rest)
+        if self.native and {prefix + "weight", prefix + "comfy_quant"} <= state_dict.keys():
+            return self._load_native(state_dict, prefix, *rest)
+        if prefix + "weight" in state_dict:
+            self.hold(state_dict[prefix + "weight"])
+        if self.bias is not None:
+            bias = weights.decoded(state_dict[prefix + "bias"], self.bias.dtype) if prefix + "bias" in state_dict else 0
+            self.bias = parameter(torch.zeros_like(self.bias, device="cpu").add_(bias))
+
+    def _load_native(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        dtype = self.weight.dtype
+        if self.bias is not None:
+            self.bias = parameter(torch.zeros_like(self.bias, device="cpu"))
+        self.native._load_from_state_dict(self, state_dict, prefix, *rest)
+        if self.weight.dtype != dtype:
+            self.weight = parameter(self.weight.to(dtype))
+        scales = {name: scale for name, scale in self.weight.state_dict("weight").items() if name != "weight"}
+        self.scale_names = tuple(scales)
+        vars(self).update(scales)
+
+    def state_dict(self, *args: Any, destination: Any = None, prefix: str = "", **kwargs: Any) -> Any:
+        """Logical shapes and true sizes. Each key is an attribute, as `get_key_patches` needs."""
+        out = {} if destination is None else destination
+        for name in (*self._parameters, *self.scale_names):
+            if (value := getattr(self, name)) is not None:
+                out[prefix + name] = value
+        return out
+
+    # ---- ComfyUI's own patching, which reaches plain weights and layers that a patch resizes
+
+    def convert_weight(self, weight: Any, **kwargs: Any) -> Tensor:
+        return weights.decoded(weight, weight.dtype)
+
+    def set_weight(self, weight: Tensor, inplace_update: bool = False, return_weight: bool = False, **_: Any) -> Any:
+        weight = weight.to(self.weight.dtype)
+        if return_weight:
+            return weight
+        if inplace_update and not self.is_stored:
+            self.weight.data.copy_(weight)
+        else:
+            self.weight = parameter(weight)
+        return None
+
+    # ---- Moving
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        home, held = self.home, self.held and self.is_stored
+        staying = {
+            name: value
+            for name, value in self._parameters.items()
+            if value is not None and (value.is_meta or (held and name in ("weight", "bias")))
+        }
+        self._parameters.update(dict.fromkeys(staying))
+        try:
+            comfy.ops._quantized_apply(self, fn, recurse)
+        finally:
+            self._parameters.update(staying)
+        if self.is_stored and self.weight.dtype == home.dtype:
+            self._remember(home)
+        return self
+
+    def _remember(self, home: Any) -> None:
+        if self.weight is not home and weights.file_of(home) is not None:
+            self.weight.home = home
+
+    def place(self, device: torch.device, pinnable: bool = False) -> None:
+        """Going back to the CPU copies nothing, unless the weight must be pinnable, which a mapping is not."""
+        weight, home = self.weight, self.home
+        if getattr(weight, "placed", None) == (device, pinnable):
+            return
+        if comfy.model_management.is_device_cpu(device) and weights.file_of(home) is not None:
+            self.weight = parameter(weights.moved(home, device, copy=True)) if pinnable else home
+        elif weight.device != device:
+            self.weight = parameter(weights.moved(weight, device))
+        self._remember(home)
+        self.weight.placed = device, pinnable
+        if self.bias is not None and (bias := self.bias.to(device)) is not self.bias:
+            self.bias = parameter(bias)
+
+    # ---- Running
+
+    @contextlib.contextmanager
+    def unpatched(self, *lists: str) -> Iterator[None]:
+        """Hide these lists of functions from ComfyUI's cast, which would decode the weight for them."""
+        state = vars(self)
+        hidden = {name: state[name] for name in lists if state.get(name)}
+        state.update(dict.fromkeys(hidden, ()))
+        try:
+            yield
+        finally:
+            state.update(hidden)
+
+    @contextlib.contextmanager
+    def fetched(self, x: Tensor) -> Iterator[tuple[Any, Tensor | None]]:
+        """The weight, still packed, and the bias on x's device. The weight's memory is reused afterwards."""
+        with self.unpatched("weight_function"):
+            weight, bias, token = comfy.ops.cast_bias_weight(
+                self, dtype=self.weight.dtype, device=x.device, bias_dtype=x.dtype, offloadable=True
+            )
+        try:
+            yield weight, bias
+        finally:
+            comfy.ops.uncast_bias_weight(self, weight, bias, token)
+
+    def patched_bias(self, x: Tensor) -> Tensor | None:
+        bias: Tensor | None = self._parameters["bias"]
+        if bias is not None:
+            bias = bias.to(x, copy=bool(self.bias_function))
+            for function in self.bias_function:
+                bias = function(bias)
+        return bias
+
+    def must_merge(self) -> bool:
+        return len(self.weight_function) > bool(self.branches)
+
+
+def stored_layers(model: torch.nn.Module) -> dict[str, Stored]:
+    """By name, the layers whose weights keep their stored bytes."""
+    return {name: layer for name, layer in model.named_modules() if isinstance(layer, Stored) and layer.is_stored}

@@ -1,0 +1,93 @@
+"""The weights that a layer can hold, as the kernels see them: GGML blocks, plain numbers in place, or scaled FP8."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from comfy_kitchen.tensor import QuantizedTensor
+from torch import Tensor
+
+from comfy_nibble.kernels import routes
+from comfy_nibble.kernels.formats import FORMATS, Packed
+from comfy_nibble.ops import ggml
+
+FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+FP8 = {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2}
+PLAIN = FLOATS | FP8
+TYPE_OF = {dtype: name for name, dtype in PLAIN.items()}
+
+
+def parameter(tensor: Tensor) -> Any:
+    return torch.nn.Parameter(tensor, requires_grad=False)
+
+
+def in_place(numbers: Tensor, dtype: torch.dtype) -> Any:
+    """A plain tensor's own bytes, standing for a tensor of `dtype`."""
+    return ggml.from_blocks(numbers.contiguous().view(torch.uint8), TYPE_OF[numbers.dtype], numbers.shape, dtype)
+
+
+def numbers(weight: Any) -> Tensor | None:
+    """The inverse of `in_place`; None for any other weight."""
+    dtype = PLAIN.get(weight._params.qtype) if ggml.is_ggml(weight) else None
+    return None if dtype is None else ggml.blocks(weight).view(dtype).view(weight.shape)
+
+
+def matrix(weight: Any) -> Packed | None:
+    """The weight's rows, if our kernels can read them one by one."""
+    if not isinstance(weight, QuantizedTensor):
+        return None
+    if weight._layout_cls == ggml.LAYOUT:
+        return ggml.packed(weight) if ggml.has_whole_rows(weight) else None
+    if weight._layout_cls.startswith("TensorCoreFP8") and weight._params.scale.numel() == 1:
+        codes = weight._qdata
+        return Packed(FORMATS[TYPE_OF[codes.dtype]], codes.view(torch.uint8), weight._params.scale.float().reshape(()))
+    return None
+
+
+def decoded(weight: Any, dtype: torch.dtype) -> Tensor:
+    """The weight's values; in new memory, if it is quantized."""
+    dense: Tensor = weight
+    rows = ggml.packed(weight) if ggml.is_ggml(weight) else matrix(weight) if weight.ndim == 2 else None
+    if rows is not None:
+        return routes.decode(rows, dtype).view(weight.shape)
+    if isinstance(weight, QuantizedTensor):
+        dense = weight.dequantize()
+    return dense.to(dtype)
+
+
+def multiply(x: Tensor, weight: Any, bias: Tensor | None, fast: bool) -> Tensor:
+    """x [..., K] @ weight.T + bias, in x's dtype."""
+    rows = matrix(weight)
+    if rows is None:
+        return torch.nn.functional.linear(x, decoded(weight, x.dtype), bias)
+    dtype = FLOATS.get(rows.format.name)
+    if dtype is None or (x.is_cpu and not dtype == x.dtype == torch.float32):
+        return routes.linear(x, rows, bias, fast)
+    return torch.nn.functional.linear(x, rows.blocks.view(dtype).to(x.dtype), bias)
+
+
+def moved(weight: Any, device: torch.device, copy: bool = False) -> Any:
+    """A quantized weight's `.to(device)`, which also works in another inference mode than the weight was made in."""
+    return QuantizedTensor(weight._qdata.to(device, copy=copy), weight._layout_cls, weight._params.to_device(device))
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    """The tensors of a patch, or of any nest of patches."""
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from tensors_in(item)
+    elif hasattr(value, "loaded_keys"):  # one of ComfyUI's weight adapters
+        yield from tensors_in(value.weights)
+
+
+def file_of(tensor: Any) -> Any:
+    """The mapped file that holds the tensor's bytes, or None."""
+    data = tensor._qdata if isinstance(tensor, QuantizedTensor) else tensor
+    return getattr(data.untyped_storage(), "_nibble_part", None)
+
+
+def require_unchanged(tensors: Iterable[Tensor]) -> None:
+    for file in {file_of(tensor) for tensor in tensors} - {None}:
+        file.require_unchanged()
