@@ -10,6 +10,7 @@ from comfy_nibble.errors import NibbleError
 # Each is a module in commands/ with `add_arguments(parser)` and `run(args)`. Its docstring is its help.
 COMMANDS = [
     "run",
+    "inspect",
 ]
 INTERRUPTED = 130  # what shells report after Ctrl+C
 

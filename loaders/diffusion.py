@@ -1,16 +1,36 @@
 """A diffusion model's file, from any producer, as the state dict that ComfyUI detects."""
 
+import comfy.model_detection
+import comfy.quant_ops
 from torch import Tensor
 
-from comfy_nibble.loaders.stored import ModelFile, StoredTensor, View
+from comfy_nibble.errors import ModelFileError, NibbleError
+from comfy_nibble.loaders import diagnosis, dialects, diffusers_names, scales
+from comfy_nibble.loaders.dialects import metadata
+from comfy_nibble.loaders.stored import ModelFile, StoredTensor, View, listed
 
-PREFIXES = ("model.diffusion_model.", "diffusion_model.", "model.model.", "net.", "model.")
+__all__ = ["metadata", "require_known_formats", "weights"]
 
 
 def weights(file: ModelFile, view: View = StoredTensor.raw) -> dict[str, Tensor]:
-    prefix = next((p for p in PREFIXES if sum(name.startswith(p) for name in file.tensors) > 5), "")
-    return {name.removeprefix(prefix): t.read(view) for name, t in file.tensors.items() if name.startswith(prefix)}
+    """Plain and GGML tensors, which are views of the file unless their rows had to be joined or scaled."""
+    diagnosis.require_config(file)
+    state_dict = scales.read(file, dialects.diffusion_tensors(file), view)
+    require_known_formats(file, state_dict)
+    try:
+        if comfy.model_detection.detect_unet_config(state_dict, "", metadata(file)) is not None:
+            return state_dict
+        return diffusers_names.translated(file, state_dict) or state_dict
+    except NibbleError:
+        raise
+    except (LookupError, ValueError, TypeError, AttributeError, ArithmeticError, RuntimeError) as error:
+        raise diagnosis.undetected(file, error) from error  # detection trusts the names and shapes that it meets
 
 
-def metadata(file: ModelFile) -> dict[str, str]:
-    return file.strings
+def require_known_formats(file: ModelFile, state_dict: dict[str, Tensor]) -> None:
+    used = {scales.marker_in(note)["format"] for name, note in state_dict.items() if name.endswith(".comfy_quant")}
+    if unknown := sorted(used - set(comfy.quant_ops.QUANT_ALGOS)):
+        raise ModelFileError(
+            file.path,
+            f"is quantized as {listed(unknown)}, which needs a newer ComfyUI. Update it, or use another file.",
+        )

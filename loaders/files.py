@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from comfy_nibble.errors import ModelFileError
-from comfy_nibble.loaders import gguf_file, safetensors_file, stored
+from comfy_nibble.loaders import checks, gguf_file, safetensors_file, stored
 from comfy_nibble.loaders.stored import DOWNLOAD_AGAIN, MappedFile, ModelFile, damaged
 
 CONTAINERS = {".gguf": "GGUF", ".safetensors": "safetensors", ".sft": "safetensors"}
@@ -39,13 +39,19 @@ def open_model_file(path: str | os.PathLike[str]) -> ModelFile:
         file = _whole_gguf(file) if file.container == "GGUF" else _whole_safetensors(file)
     if not file.tensors:
         raise ModelFileError(path, "has no tensors, only a header. Download the file that holds the weights.")
+    checks.refuse_unfinished(file)
     return replace(file, path=path)
 
 
 def fingerprint(path: Path) -> tuple[tuple[int, int, int], ...]:
     """Differs once the file, or another part of its model, is written, replaced or removed. Opens nothing."""
-    paths = dict.fromkeys([path, *_numbered_parts(path)])
+    paths = dict.fromkeys([path, config_path(path), *_numbered_parts(path)])
     return tuple((s.st_ino, s.st_size, s.st_mtime_ns) for s in map(os.stat, filter(os.path.exists, paths)))
+
+
+def config_path(path: Path) -> Path:
+    """Where the user may put the `config` that a converter dropped."""
+    return path.parent / f"{path.stem}.config.json"
 
 
 def _open_part(path: Path) -> ModelFile:

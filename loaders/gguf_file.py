@@ -36,6 +36,10 @@ class Array:
     def __len__(self) -> int:
         return self.count
 
+    @property
+    def is_short(self) -> bool:
+        return self.count <= 64 and self.kind != _ARRAY
+
     def read(self) -> list[Any]:
         self.part.require_unchanged()
         cursor = _Cursor(self.part, self.at)
@@ -156,8 +160,8 @@ def logical_shape(tensor: StoredTensor, metadata: dict[str, Any]) -> tuple[int, 
     if noted is None:
         return tensor.shape
     path = tensor.part.path
-    numbers = isinstance(noted, Array) and noted.kind in _NUMBERS and len(noted) <= stored.MAX_RANK
-    shape = stored.check_shape(path, ORIGINAL_SHAPE + tensor.name, noted.read() if numbers else None)
+    dims = noted.read() if isinstance(noted, Array) and noted.is_short else None
+    shape = stored.check_shape(path, ORIGINAL_SHAPE + tensor.name, dims)
     if math.prod(shape) != tensor.numel:
         raise damaged(path, f"{tensor.name!r} has {tensor.numel:,} values, which do not fit its orig_shape {shape}")
     return shape

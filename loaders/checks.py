@@ -1,0 +1,81 @@
+"""Faults that a sound header hides: stretches that a download never filled, and numbers that are not finite."""
+
+from bisect import bisect_left, bisect_right
+from itertools import pairwise
+
+import torch
+
+from comfy_nibble.errors import ModelFileError
+from comfy_nibble.kernels import routes
+from comfy_nibble.kernels.formats import Packed
+from comfy_nibble.loaders import stored
+from comfy_nibble.loaders.stored import MappedFile, ModelFile, StoredTensor
+
+_HOLE = 16384  # the shortest stretch of zeros that counts
+_SURE = 32  # so many bytes are not zeros by chance
+_SLAB = 1 << 20  # weights decoded at a time
+
+
+def refuse_unfinished(file: ModelFile, thorough: bool = False) -> None:
+    """Some downloaders make the file at its full size first. Looks at 32 places in each part, or at all of it."""
+    for part in file.parts:
+        tensors = sorted((t for t in file.tensors.values() if t.part is part and t.size), key=lambda t: t.offset)
+        if not tensors:
+            continue
+        first, last = tensors[0].offset, tensors[-1].offset + tensors[-1].size - _HOLE
+        places = [*range(first, last, _HOLE if thorough else max(_HOLE, (last - first) // 32)), last]
+        for before, after in pairwise(places):
+            if _zeros(part, after) and not _zeros(part, before):
+                start = before + bisect_left(range(before, after), True, key=lambda at: _zeros(tensors[0].part, at))
+                index = bisect_right(tensors, start, key=lambda tensor: tensor.offset) - 1
+                if _torn(tensors[index], start, tensors[index + 1 : index + 3]):
+                    cause = f"it holds only zeros from byte {start:,}, in the middle of {tensors[index].name!r}"
+                    raise stored.incomplete(part.path, cause)
+
+
+def _zeros(part: MappedFile, at: int, size: int = _HOLE) -> bool:
+    data = part.data[at : at + size]
+    return data == bytes(len(data))
+
+
+def _torn(tensor: StoredTensor, start: int, following: list[StoredTensor]) -> bool:
+    """Models have zeros too, but as whole tensors, rows or columns. A download stops anywhere."""
+    part, end = tensor.part, tensor.offset + tensor.size
+    if start == tensor.offset or start + _SURE > end:
+        return False
+    row = tensor.size // max(tensor.shape[0] if tensor.shape else 1, 1) or 1
+    rest = -(start - tensor.offset) % row
+    above = part.data[start - row : start - row + rest] if start - row >= tensor.offset else b""
+    if len(above) - above.count(0) >= max(_SURE, rest // 4):
+        return True
+    ends = [(end - _SURE, _SURE), *((t.offset, min(t.size, _HOLE)) for t in following)]
+    return len(following) == 2 and all(_zeros(part, at, size) for at, size in ends)
+
+
+def non_finite(file: ModelFile) -> list[str]:
+    """The tensors that hold or decode to NaN or infinity. Reads the whole file, a few megabytes at a time."""
+    return [name for name, tensor in file.tensors.items() if not _finite(tensor)]
+
+
+def _finite(tensor: StoredTensor) -> bool:
+    if not tensor.size:
+        return True
+    if tensor.dtype is not None and tensor.dtype.is_floating_point:
+        slabs = (slab if slab.itemsize > 1 else slab.float() for slab in tensor.read().flatten().split(_SLAB))
+    elif fmt := tensor.format:
+        blocks = tensor.raw().view(-1, fmt.block_bytes)
+        slabs = (routes.decode(Packed(fmt, slab), torch.float32) for slab in blocks.split(_SLAB // fmt.block_weights))
+    else:
+        return True
+    extremes = torch.stack([bound for slab in slabs for bound in slab.aminmax()])
+    # A lone infinity is a clamp's limit.
+    return bool(extremes.isfinite().all() or tensor.numel == 1 and not extremes.isnan().any())
+
+
+def refuse_non_finite(file: ModelFile) -> None:
+    if names := non_finite(file):
+        raise ModelFileError(
+            file.path,
+            f"is damaged: it has scales or values that are not finite (NaN or infinity) in {stored.listed(names)}. "
+            "Download it again; if that changes nothing, use another quantization of this model.",
+        )

@@ -1,0 +1,160 @@
+"""What `nibble inspect` says about a file: plain data for scripts, and that data as text. Needs no ComfyUI."""
+
+import math
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from comfy_nibble.errors import ModelFileError
+from comfy_nibble.loaders import checks, dialects, gguf_file, kinds, scales, stored
+from comfy_nibble.loaders.stored import ModelFile
+
+Report = dict[str, Any]
+
+_PROVENANCE = ("general.", "modelspec.", "nibble.", "quantize.")
+_NOT_PROVENANCE = ("general.architecture", "general.alignment", "general.quantization_version", "modelspec.thumbnail")
+_NOT_WEIGHTS = (*scales.COMPANIONS, *scales.RESPELLED, "scaled_fp8", "spiece_model", "tekken_model", "tokenizer_json")
+_BLOCK_NUMBER = re.compile(r"(?<=\.)\d+(?=\.(?!(weight|bias)$))")  # the 0 of `mlp.0.weight` tells two layers apart
+_WEIGHTS_A_BYTE = {"nvfp4": 2, "convrot_w4a4": 2, "asym_w4a8_int8": 2}
+
+
+def describe(file: ModelFile, verify: bool = False) -> Report:
+    """From the header alone, unless `verify` is set. docs/files.md lists the fields."""
+    kind, problems = kinds.kind_of(file), []
+    try:
+        markers = scales.markers(file, file.tensors)
+    except ModelFileError as error:
+        markers, problems = {}, [str(error)]
+    tensors = [_row(tensor, markers.get(name.removesuffix(".weight"))) for name, tensor in file.tensors.items()]
+    if unknown := sorted({tensor.type for tensor in file.tensors.values() if not tensor.known}):
+        problems.append(
+            f"{file.path.name} has tensors of unknown type: {stored.listed(unknown)}. "
+            "Update ComfyUI-Nibble, or use another quantization of this model."
+        )
+    if verify:
+        problems += _faults_in_data(file)
+    total = _totals(tensors)
+    metadata = {key: _plain(v) for key, v in file.metadata.items() if not key.startswith(gguf_file.ORIGINAL_SHAPE)}
+    return {
+        "file": file.path.name,
+        "container": file.container,
+        "parts": [{"file": part.path.name, "bytes": len(part)} for part in file.parts],
+        "kind": kind.name,
+        "node": kind.node,
+        "folder": kind.folder,
+        "architecture": file.strings.get("general.architecture", file.strings.get("modelspec.architecture")),
+        "parameters": total["parameters"],
+        "bits_per_weight": total["bits_per_weight"],
+        "memory": {
+            "weights": total["bytes"],
+            "largest_tensor": max(tensor["bytes"] for tensor in tensors),
+            "weights_in_16_bits": 2 * total["parameters"],
+        },
+        "types": [{"type": name, **_totals(rows)} for name, rows in _grouped(tensors, (t["type"] for t in tensors))],
+        "layers": [
+            {"name": name, "types": dict(Counter(row["type"] for row in rows)), **_totals(rows)}
+            for name, rows in _grouped(tensors, (_BLOCK_NUMBER.sub("*", t["name"]) for t in tensors))
+        ],
+        "provenance": {k: v for k, v in metadata.items() if k.startswith(_PROVENANCE) and k not in _NOT_PROVENANCE},
+        "metadata": metadata,
+        "tensors": tensors,
+        "gaps": dialects.missing_parts(file.tensors),
+        "verified": verify,
+        "problems": problems,
+    }
+
+
+def _faults_in_data(file: ModelFile) -> list[str]:
+    try:
+        checks.refuse_unfinished(file, thorough=True)
+        checks.refuse_non_finite(file)
+    except ModelFileError as error:
+        return [str(error)]
+    return []
+
+
+def _row(tensor: stored.StoredTensor, marker: scales.Marker | None) -> Report:
+    native = marker["format"] if marker and tensor.type in ("I8", "U8") else None
+    counted = tensor.name.rpartition(".")[2] not in _NOT_WEIGHTS
+    return {
+        "name": tensor.name,
+        "type": native or tensor.type,
+        "shape": list(tensor.shape),
+        "parameters": counted * tensor.numel * _WEIGHTS_A_BYTE.get(native or "", 1),
+        "bytes": tensor.size,
+    }
+
+
+def _totals(rows: Sequence[Report]) -> Report:
+    parameters, size = (sum(row[field] for row in rows) for field in ("parameters", "bytes"))
+    bits = round(8 * size / parameters, 3) if parameters else None
+    return {"tensors": len(rows), "parameters": parameters, "bytes": size, "bits_per_weight": bits}
+
+
+def _grouped(rows: Sequence[Report], keys: Iterable[str]) -> list[tuple[str, list[Report]]]:
+    """The largest group first."""
+    groups = defaultdict(list)
+    for key, row in zip(keys, rows, strict=True):
+        groups[key].append(row)
+    return sorted(groups.items(), key=lambda group: -sum(row["bytes"] for row in group[1]))
+
+
+def _plain(value: Any) -> Any:
+    """As JSON can hold it. A vocabulary stays in the file."""
+    if isinstance(value, gguf_file.Array):
+        return [_plain(item) for item in value.read()] if value.is_short else {"items": len(value)}
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def as_text(report: Report, most_layers: int = 25) -> str:
+    memory, parts, layers = report["memory"], report["parts"], report["layers"]
+    split = f" in {len(parts)} parts" if len(parts) > 1 else ""
+    summary = {
+        "File": f"{report['file']} ({report['container']}, {_size(sum(part['bytes'] for part in parts))}{split})",
+        "Kind": report["kind"],
+        "Architecture": report["architecture"],
+        "Load with": report["node"] and f"{report['node']}, from models/{report['folder']}",
+        "Weights": f"{report['parameters']:,} in {len(report['tensors']):,} tensors, {_bits(report)} bits each",
+        "Memory": f"{_size(memory['weights'])} for the weights ({_size(memory['weights_in_16_bits'])} in 16 bits); "
+        f"the largest tensor is {_size(memory['largest_tensor'])}",
+        "May lack": report["gaps"] and stored.listed(report["gaps"]),
+        "Data": report["verified"] and ("has problems" if report["problems"] else "all read, no faults found"),
+    }
+    types = [[row["type"], f"{row['tensors']:,}", _size(row["bytes"]), _bits(row)] for row in report["types"]]
+    shown = [
+        [row["name"], ", ".join(f"{n} {name}" for name, n in row["types"].items()), _size(row["bytes"]), _bits(row)]
+        for row in layers[:most_layers]
+    ]
+    if rest := layers[most_layers:]:
+        shown.append([f"({len(rest):,} smaller ones)", "", _size(_totals(rest)["bytes"]), _bits(_totals(rest))])
+    tables = [
+        [[label, value] for label, value in summary.items() if value],
+        [["Type", "Tensors", "Size", "Bits"], *types],
+        [["Layer", "Types", "Size", "Bits"], *shown],
+        [[key, str(value)] for key, value in report["provenance"].items()],
+    ]
+    return "\n\n".join(_table(rows) for rows in tables if rows)
+
+
+def _table(rows: list[list[str]]) -> str:
+    cells = [[_printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def _printable(text: str, most: int = 160) -> str:
+    """Text from a file must not steer the terminal."""
+    shown = "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text[:most])
+    return shown + "..." * (len(text) > most)
+
+
+def _bits(row: Report) -> str:
+    return "-" if row["bits_per_weight"] is None else f"{row['bits_per_weight']:.2f}"
+
+
+def _size(size: int) -> str:
+    for unit, factor in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if size >= factor:
+            return f"{size / factor:.2f} {unit}"
+    return f"{size} B"
