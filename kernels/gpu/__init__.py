@@ -1,0 +1,73 @@
+"""The back end for NVIDIA and AMD cards. A route is chosen by device, type and shape alone; see docs/gpu.md.
+
+Scratch comes from torch's allocator on each call. That is reuse already, and unlike a buffer of our own it is right
+for every stream, thread and CUDA graph, and is given back when ComfyUI needs the memory.
+"""
+
+import torch
+from torch import Tensor
+
+from comfy_nibble.kernels import portable
+from comfy_nibble.kernels.formats import Packed
+from comfy_nibble.kernels.gpu import int8
+from comfy_nibble.kernels.gpu.code import ALIGNMENT
+from comfy_nibble.kernels.gpu.device import Gpu, aligned, gpu_for
+from comfy_nibble.kernels.gpu.programs import MAX_STRIPS, STRIP, Decode, Dot
+from comfy_nibble.kernels.gpu.samples import PLAIN
+
+FEW_ROWS = 8
+
+
+def _readable(weight: Packed) -> Packed:
+    blocks = aligned(weight.blocks)
+    return weight if blocks is weight.blocks else weight._replace(blocks=blocks)
+
+
+def decode_into(weight: Packed, out: Tensor) -> None:
+    """Writes the weight to the contiguous float tensor `out`."""
+    gpu, width, decode = gpu_for(out.device), ALIGNMENT // out.itemsize, None
+    if out.numel() % width:  # only plain numbers can end within a strip
+        width = 1
+    with torch.cuda.device_of(out):
+        if out.numel() // width <= MAX_STRIPS and not out.data_ptr() % ALIGNMENT:
+            decode = gpu.kernel(Decode, weight.format, weight.scale is not None, out.dtype, width)
+        if decode:
+            decode(_readable(weight), out)
+        else:
+            gpu.prepare_portable(weight.format)
+            portable.decode_into(weight, out)
+
+
+def _few_rows(gpu: Gpu, x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor | None:
+    dot = gpu.kernel(Dot, weight.format, weight.scale is not None, x.dtype, x.numel() // x.shape[-1], bias is not None)
+    return dot(x, weight, bias) if dot else None
+
+
+def linear(x: Tensor, weight: Packed, bias: Tensor | None, fast: bool) -> Tensor:
+    """Contiguous x [..., K] @ weight.T + bias, where bias is [N] in x's dtype."""
+    outputs, columns = weight.shape
+    rows = x.numel() // columns
+    few = rows <= FEW_ROWS and not columns % STRIP
+    if few or (fast and int8.fits(rows, outputs, columns)):
+        route = _few_rows if few else int8.linear
+        with torch.cuda.device_of(x):
+            out = route(gpu_for(x.device), aligned(x), _readable(weight), None if bias is None else aligned(bias))
+        if out is not None:
+            return out
+    return portable.linear_in_tiles(decode_into, x, weight, bias)
+
+
+def has_fast(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether `fast` changes the route of a large Linear on this device."""
+    anchor = torch.empty(0, device=device)  # "cuda" gets its index
+    with torch.cuda.device_of(anchor):
+        return dtype in PLAIN and int8.matmul_for(gpu_for(anchor.device), dtype, 3072, True) is not None
+
+
+def scratch_bytes(rows: int, shape: tuple[int, int], dtype: torch.dtype, fast: bool) -> int:
+    """The most memory that `linear` takes beside its operands and result. It compiles nothing."""
+    outputs, columns = shape
+    tile = portable.tile_length(torch.empty((0, columns), dtype=dtype, device="meta"), 64)
+    numbers = outputs * columns if outputs <= tile else tile * (columns + rows)
+    exact = numbers * dtype.itemsize  # every route may fall back to this one
+    return max(exact, int8.scratch_bytes(rows, *shape, dtype)) if fast and int8.fits(rows, *shape) else exact

@@ -1,0 +1,165 @@
+"""Kernels as CUDA C, compiled by the NVRTC library that comes with torch. They need no header and no toolkit."""
+
+import ctypes
+import sys
+from collections.abc import Callable, Sequence
+from functools import cache, reduce
+
+import torch
+
+from comfy_nibble.kernels.gpu import driver
+from comfy_nibble.kernels.gpu.code import WARP, Code, Launch, Value
+
+_WORDS = {1: "unsigned char", 2: "unsigned short", 4: "int", 8: "int2", 16: "int4"}
+
+# name: (result, parameters, PTX). cuda_fp16.h, which has these conversions, is not part of NVRTC.
+_CONVERSIONS = {
+    "from_float16": ("float", ["int"], "{.reg .b16 a, b; mov.b32 {a, b}, %1; cvt.f32.f16 %0, a;}"),
+    "pack_float16": (
+        "int",
+        ["float", "float"],
+        "{.reg .b16 a, b; cvt.rn.f16.f32 a, %1; cvt.rn.f16.f32 b, %2; mov.b32 %0, {a, b};}",
+    ),
+    "pack_bfloat16": ("int", ["float", "float"], "cvt.rn.bf16x2.f32 %0, %2, %1;"),
+}
+
+
+def _conversion(name: str, result: str, parameters: list[str], ptx: str) -> str:
+    register = {"int": "r", "float": "f"}
+    declared = ", ".join(f"{kind} x{i}" for i, kind in enumerate(parameters))
+    inputs = ", ".join(f'"{register[kind]}"(x{i})' for i, kind in enumerate(parameters))
+    body = f'{result} y; asm("{ptx}" : "={register[result]}"(y) : {inputs}); return y;'
+    return f"static __device__ __forceinline__ {result} {name}({declared}) {{ {body} }}\n"
+
+
+class CudaCode(Code):
+    SPELLING = {
+        "let": "const auto {} = {};",
+        "real": "{!r}f",
+        "min": "min({}, {})",
+        "max": "max({}, {})",
+        "where": "{} ? {} : {}",
+        "quotient": "{} / {}",
+        "wide": "(long long){}",
+        "float": "(float){}",
+        "bits": "__float_as_int({})",
+        "as_float": "__int_as_float({})",
+        "as_half": "from_float16({})",
+    }
+
+    def text(self) -> str:
+        parameters = [f"char* __restrict__ {name}" for name in self.pointers] + [f"int {name}" for name in self.sizes]
+        head = f'extern "C" __global__ void __launch_bounds__({self.threads}) kernel({", ".join(parameters)}) {{'
+        return "\n    ".join([head, "const int program = blockIdx.x, thread = threadIdx.x;", *self.lines]) + "\n}\n"
+
+    def _numbers(self, strip: Value) -> list[Value]:
+        return [Value(self, name) for name in strip.names]
+
+    def load(self, pointer: Value, size: int) -> list[Value]:
+        if size <= 4:
+            return [self.apply(f"(int)*(const {_WORDS[size]}*){{}}", pointer)]
+        words = self.apply(f"*(const {_WORDS[size]}*){{}}", pointer)
+        return [self.apply(f"{{}}.{field}", words) for field in "xyzw"[: size // 4]]
+
+    def _packed(self, strip: Value, dtype: torch.dtype) -> Value:
+        """The 32-bit words that hold the strip."""
+        if dtype == torch.float32:
+            return self.apply("bits", strip)
+        step = 4 // dtype.itemsize
+        parts = [Value(self, *(strip.names[i::step] or strip.names)) for i in range(step)]
+        if dtype == torch.int8:
+            return self.apply("__byte_perm(__byte_perm({}, {}, 0x40), __byte_perm({}, {}, 0x40), 0x5410)", *parts)
+        return self.apply(f"pack_{str(dtype).removeprefix('torch.')}({{}}, {{}})", *parts)
+
+    def store(self, pointer: Value, strip: Value, width: int, dtype: torch.dtype, live: Value) -> None:
+        kind, words = _WORDS[width * dtype.itemsize], self._packed(strip, dtype).names
+        value = f"make_{kind}({', '.join(words)})" if len(words) > 1 else words[0]
+        self.lines.append(f"if ({live.names[0]}) *({kind}*){pointer.names[0]} = {value};")
+
+    def strip(self, numbers: Sequence[Value]) -> Value:
+        return Value(self, *(number.names[0] for number in numbers))
+
+    def rounded(self, strip: Value, dtype: torch.dtype) -> Value:
+        if dtype == torch.float32:
+            return strip
+        halves = self.strip([word >> bit for word in self._numbers(self._packed(strip, dtype)) for bit in (0, 16)])
+        return self.apply("as_half", halves) if dtype == torch.float16 else self.apply("as_float", halves << 16)
+
+    def strip_sum(self, strip: Value) -> Value:
+        return reduce(Value.__add__, self._numbers(strip))
+
+    def strip_peak(self, strip: Value) -> Value:
+        return reduce(lambda a, b: self.apply("fmaxf({}, {})", a, b), self._numbers(self.apply("fabsf({})", strip)))
+
+    def _across(self, operation: str, value: Value, lanes: Sequence[int]) -> Value:
+        """Combines the threads whose numbers differ in these bits."""
+        for lane in lanes:
+            value = self.apply(operation, value, self.apply("__shfl_xor_sync(0xffffffffu, {}, {})", value, lane))
+        return value
+
+    def reflect(self, strip: Value, digit: int) -> Value:
+        step = 4 ** (digit % 2)
+        if digit < 2:
+            fours = (Value(self, *strip.names[i & ~(3 * step) :: step][:4]) for i in range(16))
+            sums = self.strip([self.strip_sum(four) for four in fours])
+        else:
+            sums = self._across("{} + {}", strip, (step, 2 * step))
+        return self.apply("fmaf(-2.0f, {}, {})", strip, sums)
+
+    def program_max(self, number: Value) -> Value:
+        warps, (peak,) = self.threads // WARP, self._across("max", number, (1, 2, 4, 8, 16)).names
+        self.lines += [
+            f"__shared__ int peaks[{warps}];",
+            f"if (thread % {WARP} == 0) peaks[thread / {WARP}] = {peak};",
+            "__syncthreads();",
+        ]
+        return reduce(lambda a, b: self.apply("max", a, b), (self.apply("peaks[{}]", i) for i in range(warps)))
+
+    def warp_sums(self, count: int, stop: Value, terms: Callable[[Value], list[Value]]) -> list[Value]:
+        sums = [f"sum{i}" for i in range(count)]
+        self.lines += [f"float {name} = 0;" for name in sums]
+        self.lines.append(f"for (int start = 0; start < {stop.names[0]}; start += {WARP}) {{")
+        outside = dict(self.known)
+        for name, term in zip(sums, terms(Value(self, "start")), strict=True):
+            self.lines.append(f"{name} += {term.names[0]};")
+        self.lines.append("}")
+        self.known = outside
+        return self._numbers(self._across("{} + {}", Value(self, *sums), (1, 2, 4, 8, 16)))
+
+
+@cache
+def library() -> ctypes.CDLL:
+    """The copy that torch has loaded: the system finds it by name."""
+    major = str(torch.version.cuda).split(".")[0]
+    nvrtc = ctypes.CDLL(f"nvrtc64_{major}0_0.dll" if sys.platform == "win32" else f"libnvrtc.so.{major}")
+    nvrtc.nvrtcGetErrorString.restype = ctypes.c_char_p
+    return nvrtc
+
+
+def _output(program: ctypes.c_void_p, kind: str) -> bytes:
+    size = ctypes.c_size_t()
+    library()[f"nvrtcGet{kind}Size"](program, ctypes.byref(size))
+    output = ctypes.create_string_buffer(size.value)
+    library()[f"nvrtcGet{kind}"](program, output)
+    return output.raw
+
+
+def compile_for(code: Code, capability: tuple[int, int]) -> bytes:
+    """Machine code, not PTX: a driver that is older than torch's CUDA could not translate that."""
+    nvrtc, program = library(), ctypes.c_void_p()
+    text = "".join(_conversion(name, *parts) for name, parts in _CONVERSIONS.items()) + code.text()
+    options = (ctypes.c_char_p * 1)(b"--gpu-architecture=sm_%d%d" % capability)
+    if status := nvrtc.nvrtcCreateProgram(ctypes.byref(program), text.encode(), b"nibble.cu", 0, None, None):
+        raise RuntimeError(nvrtc.nvrtcGetErrorString(status).decode())
+    try:
+        if status := nvrtc.nvrtcCompileProgram(program, len(options), options):
+            log = _output(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
+            raise RuntimeError(f"{nvrtc.nvrtcGetErrorString(status).decode()}: {log}")
+        return _output(program, "CUBIN")
+    finally:
+        nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
+
+
+def build(code: Code, device: torch.device) -> Launch:
+    image = compile_for(code, torch.cuda.get_device_capability(device))
+    return driver.load(image, device.index, code.threads, len(code.pointers) + len(code.sizes))
