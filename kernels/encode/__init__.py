@@ -1,12 +1,13 @@
 """Turns a float matrix into GGML blocks, on the matrix's own device."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from comfy_nibble.errors import NibbleError
+from comfy_nibble.kernels import routes
 from comfy_nibble.kernels.encode import on_torch
 from comfy_nibble.kernels.encode.layout import layout_of
 from comfy_nibble.kernels.encode.search import EFFORTS
@@ -61,8 +62,8 @@ def encode_with_error(weight: Tensor, fmt: Format, importance: Tensor | None = N
     error = norm = 0.0
     if not blocks.numel():
         return Encoded(blocks, error, norm)
-    backend = on_torch
-    step = max(1, (_TORCH_CPU_SLAB if weight.is_cpu else _SLAB) // columns)
+    backend = on_torch if fmt.name in _FLOATS else _backend(weight.device)
+    step = max(1, (_TORCH_CPU_SLAB if weight.is_cpu and backend is on_torch else _SLAB) // columns)
     for part, out in zip(weight.detach().split(step), blocks.split(step), strict=True):
         source = (part if part.dtype in _FLOATS.values() else part.float()).contiguous()
         if fmt.name in _FLOATS:
@@ -76,9 +77,19 @@ def encode_with_error(weight: Tensor, fmt: Format, importance: Tensor | None = N
     return Encoded(blocks, error, norm)
 
 
+def _backend(device: torch.device) -> Any:
+    if device.type != "cpu" or not routes.cpu_is_compiled():
+        return on_torch
+    from comfy_nibble.kernels.encode import on_cpu
+
+    return on_cpu
+
+
 def _check(weight: Tensor, fmt: Format) -> None:
     if fmt.name not in ENCODABLE:
         raise NibbleError(f"{fmt.name} can be loaded but not made. Choose one of {', '.join(ENCODABLE)}.")
+    if type(weight) not in (Tensor, torch.nn.Parameter):  # its memory need not hold what its dtype says
+        raise NibbleError(f"Only a plain tensor can be encoded; this is a {type(weight).__name__}. Decode it first.")
     if weight.ndim != 2 or not weight.is_floating_point():
         raise NibbleError(f"Only a float matrix can be encoded; this is {weight.dtype} of shape {tuple(weight.shape)}.")
     if weight.shape[1] % fmt.block_weights:
@@ -113,5 +124,5 @@ def _fault(part: Tensor, fmt: Format) -> UnencodableError:
     peak = part.cpu().double().abs().max().item()
     if not math.isfinite(peak):
         return NotFiniteError("holds NaN or infinity. The model is damaged: download or merge it again.")
-    advice = "Keep it in BF16 or F32." if peak <= torch.finfo(torch.float32).max else "No GGML type can."
+    advice = "Keep it in BF16 or F32." if peak <= torch.finfo(torch.bfloat16).max else "Leave it as it is."
     return OutOfRangeError(f"has values as large as {peak:.3g}, which {fmt.name} cannot hold. {advice}")

@@ -11,7 +11,7 @@ import numpy as np
 
 from comfy_nibble.kernels.formats import Format, Index
 
-HALF_MAX = 65504.0
+HALF_MAX, HALF_STEP = 65504.0, 2.0**-24  # float16's largest and smallest magnitudes
 
 
 class Piece(NamedTuple):

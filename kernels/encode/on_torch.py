@@ -35,13 +35,13 @@ class _Runs:
     def block_extremes(self, value: Tensor) -> Values:
         return value.amin(1, keepdim=True), value.amax(1, keepdim=True)
 
-    def least(self, trials: Trials, attempt: Callable[..., Values]) -> Values:
+    def least(self, trials: Trials, attempt: Callable[..., Values], results: int) -> Values:
         best = attempt(*trials[0])
         for trial in trials[1:]:
             found = attempt(*trial)
             better = found[0] < best[0]
             best = tuple(new.where(better, old) for new, old in zip(found, best, strict=True))
-        return best
+        return best[1:]
 
     def nearest(self, value: Tensor, levels: Sequence[float], results: Sequence[float]) -> Tensor:
         steps, outcomes = (_constant(tuple(table), value.dtype, value.device) for table in (levels, results))

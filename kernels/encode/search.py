@@ -3,11 +3,11 @@
 A value has one number for each run. In torch it is a tensor, and on the CPU a vector with the same methods.
 """
 
-from collections.abc import Callable, Sequence
 import itertools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from comfy_nibble.kernels.encode.layout import HALF_MAX, Field, Layout, Product
+from comfy_nibble.kernels.encode.layout import HALF_MAX, HALF_STEP, Field, Layout, Product
 
 Value = Any
 Values = tuple[Value, ...]
@@ -28,8 +28,8 @@ class Runs(Protocol):
     def block_extremes(self, value: Value) -> Values:
         """The lowest and highest of `value` among the runs of each block."""
 
-    def least(self, trials: Trials, attempt: Callable[[Value, Value], Values]) -> Values:
-        """Run by run, the attempt whose first value is least. The earliest wins a tie."""
+    def least(self, trials: Trials, attempt: Callable[[Value, Value], Values], results: int) -> Values:
+        """An attempt gives an error and `results` values. Run by run, those with the least error."""
 
     def nearest(self, value: Value, levels: Sequence[float], results: Sequence[float]) -> Value:
         """The result that goes with the nearest of the ascending `levels`."""
@@ -53,22 +53,24 @@ def _grid(firsts: Sequence[float], seconds: Sequence[float] = (0,)) -> Trials:
     return tuple(itertools.product(firsts, seconds))
 
 
-_CORNERS = _grid((-0.5, 0.5), (-0.5, 0.5))
-_SIDES = _grid((-0.5, 0.5))
-_AFFINE_4 = _grid((14.5, 15.1, 15.7), (-0.3, 0, 0.3))
-_AFFINE_5 = _grid((30.2, 30.9, 31.6), (-0.3, 0, 0.3))
-_NON_LINEAR = _grid((-127, -120, -134, -141, -113, -104, 113, 107, 119, 125))
+def _spans(first: float, last: float, count: int) -> list[float]:
+    return [first + (last - first) * k / (count - 1) for k in range(count)]
+
+
+_SIDES, _CORNERS = _grid((-0.5, 0.5)), _grid((-0.5, 0.5), (-0.5, 0.5))
+_SHIFTS = (-0.33, 0, 0.33)
+_NON_LINEAR = _grid(_spans(-113, -141, 5) + _spans(104, 127, 5))
 EFFORTS = {
-    "Q8_0": Effort(_grid((-128, -127, -126, -125))),
-    "Q6_K": Effort(_grid((-32,)), _grid((0, 1, -1, 2, 3, 4, 5, 6))),
-    "Q5_K": Effort(_AFFINE_5, _CORNERS),
-    "Q4_K": Effort(_AFFINE_4, _CORNERS),
-    "Q3_K": Effort(_grid((-4, -3.5, -4.5, 3.2)), _SIDES),
+    "Q8_0": Effort(_grid(_spans(-128, -123, 6))),
+    "Q6_K": Effort(_grid(_spans(-26, -32.4, 11)), _SIDES),
+    "Q5_K": Effort(_grid((29.8, 30.6, 31.4), _SHIFTS), _CORNERS),
+    "Q4_K": Effort(_grid((14.45, 15.05, 15.65), _SHIFTS), _CORNERS),
+    "Q3_K": Effort(_grid(_spans(-2.8, -5, 9) + [3.2, 3.7]), _SIDES),
     "Q2_K": Effort(_grid((2.7, 3.3, 3.9), (-0.25, 0, 0.25)), _CORNERS),
-    "Q5_1": Effort(_AFFINE_5),
-    "Q5_0": Effort(_grid((-16, -15.5, -16.5, -15))),
-    "Q4_1": Effort(_AFFINE_4),
-    "Q4_0": Effort(_grid((-8, -7.5, -8.5, -7))),
+    "Q5_1": Effort(_grid(_spans(29.3, 31.4, 4), _SHIFTS)),
+    "Q5_0": Effort(_grid(_spans(-14, -16.6, 8))),
+    "Q4_1": Effort(_grid(_spans(14.1, 15.6, 4), _SHIFTS)),
+    "Q4_0": Effort(_grid(_spans(-6.5, -8.8, 9))),
     "IQ4_XS": Effort(_NON_LINEAR, _SIDES),
     "IQ4_NL": Effort(_NON_LINEAR),
 }
@@ -104,12 +106,12 @@ def _fit(runs: Runs, layout: Layout, trials: Trials, lowest: Value, highest: Val
         ceiling = affine.largest if affine.sign > 0 else 0.0  # K types can only subtract
         lowest = lowest.clamp_max(ceiling)
         extent = highest - lowest
-        (total,) = runs.sums(lambda x, weigh: (weigh(x.new_ones(())),))
-    extent = extent.where(extent.abs() > 1e-15, extent.new_ones(()) * 1e-15)
+        (total,) = runs.sums(lambda x, weigh: (weigh(x.new_full((), 1)),))
+    extent = extent.where(extent.abs() > 1e-15, 1e-15)
 
     def attempt(span: Value, shift: Value) -> Values:
         step, per_step = extent / span, span / extent
-        origin = lowest - step * ((q.highest - span) * 0.5 + shift) if affine else None
+        origin = lowest - step * ((q.highest - span) * 0.5 + shift)
 
         def moments(x: Value, weigh: Callable[[Value], Value]) -> Values:
             exact = (x - origin if affine else x) * per_step
@@ -132,7 +134,7 @@ def _fit(runs: Runs, layout: Layout, trials: Trials, lowest: Value, highest: Val
         slope = _modest(cross / (squares + 1e-20))
         return (error + slope * (slope * squares - cross * 2)) * step * step, step + step * slope, *rest
 
-    return runs.least(trials, attempt)[1:]
+    return runs.least(trials, attempt, 3 if affine else 1)
 
 
 def _modest(slope: Value) -> Value:
@@ -140,11 +142,13 @@ def _modest(slope: Value) -> Value:
     return slope.clamp(-0.25, 0.25)
 
 
-def _unit(runs: Runs, wanted: Value, product: Product) -> Value:
-    """The float16 whose multiples reach each run's `wanted`. Subnormals round away from zero, so nothing is clipped."""
-    unit = _peak(*runs.block_extremes(wanted)) / product.count.farthest
-    outwards = (unit * 2.0**24).clamp(-1, 1).round() * (0.49 * 2.0**-24)
-    return (unit + outwards).clamp(-HALF_MAX, HALF_MAX).half().float()
+def _unit(runs: Runs, wanted: Value, product: Product, reach: int) -> Value:
+    """The float16 whose multiples reach each run's `wanted`, a value that the weights are up to `reach` times."""
+    peak = _peak(*runs.block_extremes(wanted))
+    exact = peak / product.count.farthest
+    # A subnormal rounds up: rounded down, it would clip the weights or turn them all to zero.
+    size = (exact.abs() + 0.49 * HALF_STEP).clamp(HALF_STEP, HALF_MAX).half().float()
+    return size.where(exact > 0, -size).where(peak.abs() * reach > HALF_STEP / 2, 0.0)
 
 
 def search(runs: Runs, layout: Layout) -> Found:
@@ -152,7 +156,9 @@ def search(runs: Runs, layout: Layout) -> Found:
     lowest, highest = runs.extremes()
     best_scale, *rest = _fit(runs, layout, effort.fits, lowest, highest)
     products = list(filter(None, (layout.scale, affine)))
-    units = [_unit(runs, wanted, product) for wanted, product in zip((best_scale, *rest), products, strict=False)]
+    units = [_unit(runs, best_scale, layout.scale, len(q.table) // 2 or abs(q.farthest))]
+    if affine:
+        units.append(_unit(runs, rest[0], affine, 1))
     per_unit = [_inverse(unit) for unit in units]
 
     def counts_near(scale_nudge: Value, offset_nudge: Value) -> Values:
@@ -179,7 +185,7 @@ def search(runs: Runs, layout: Layout) -> Found:
         return *runs.sums(lambda x, weigh: (weigh(miss := miss_of(x)) * miss,)), *counts
 
     several = len(effort.roundings) > 1
-    counts = runs.least(effort.roundings, attempt)[1:] if several else counts_near(*effort.roundings[0])
+    counts = runs.least(effort.roundings, attempt, len(units)) if several else counts_near(*effort.roundings[0])
     place_of, miss_of = rounder(counts)
     error, energy = runs.sums(lambda x, _: ((miss := miss_of(x)) * miss, x * x))
 
