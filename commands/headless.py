@@ -73,9 +73,12 @@ def start(folder: Path, scratch: Path, flags: Sequence[str]) -> ModuleType:
             f"ComfyUI needs {error.name}, which {sys.executable} lacks. Run nibble with the Python that runs ComfyUI."
         ) from error
 
+    import comfy.model_management
     import nodes
     import server
 
+    # Not only a courtesy: ComfyUI's log capture raises if a progress bar is the first thing printed.
+    print(f"ComfyUI in {folder} runs on {comfy.model_management.get_torch_device()}", file=sys.stderr)
     loop = server.PromptServer.instance.loop
     if "NibbleLoadModel" not in nodes.NODE_CLASS_MAPPINGS:  # the pack need not be in custom_nodes
         loop.run_until_complete(nodes.load_custom_node(str(PACK)))

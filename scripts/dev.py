@@ -22,8 +22,8 @@ UNUSED_PACKAGES = ("comfyui-workflow-templates", "comfyui-embedded-docs")  # Com
 WARM_HEAP = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "8000000000"}
 
 
-def call(*command: str | Path, cwd: Path | None = None, **variables: str) -> None:
-    environment = {**os.environ, "COMFYUI_PATH": str(COMFYUI), **variables}
+def call(*command: str | Path, cwd: Path | None = None, variables: dict[str, str] | None = None) -> None:
+    environment = {**os.environ, "COMFYUI_PATH": str(COMFYUI), **(variables or {})}
     if status := subprocess.run(command, cwd=cwd, env=environment).returncode:
         sys.exit(status)
 
@@ -77,8 +77,8 @@ def check_types() -> None:
         call(PYTHON, "-m", "mypy", *options, "-p", "comfy_nibble", cwd=Path(folder))
 
 
-def run_module(name: str, *arguments: str, **variables: str) -> None:
-    call(PYTHON, ROOT / "scripts" / "run_module.py", f"comfy_nibble.{name}", *arguments, **variables)
+def run_module(name: str, *arguments: str, variables: dict[str, str] | None = None) -> None:
+    call(PYTHON, ROOT / "scripts" / "run_module.py", f"comfy_nibble.{name}", *arguments, variables=variables)
 
 
 def main() -> None:
@@ -100,7 +100,7 @@ def main() -> None:
         check_types()
         call(PYTHON.with_stem("pytest"), *rest, cwd=ROOT)  # `-m pytest` would put our folders on the path
     elif args.command == "bench":
-        run_module(f"benchmarks.{args.name}", *rest, **WARM_HEAP)
+        run_module(f"benchmarks.{args.name}", *rest, variables=WARM_HEAP)
     else:
         run_module({"demo": "demo.draw", "train": "demo.train"}[args.command], *rest)
 
