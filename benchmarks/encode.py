@@ -5,6 +5,7 @@ python benchmarks/encode.py [TYPE ...]
 
 import math
 import runpy
+import statistics
 import sys
 import time
 from collections.abc import Callable
@@ -64,7 +65,7 @@ def seconds(work: Callable[[], object]) -> float:
 
 
 def speeds(name: str) -> tuple[float, ...]:
-    """Weights a second: ours, ours with importance, and libggml's, whose conversion to float32 is not counted."""
+    """Our weights a second, that over libggml's (which is given float32), and importance's cost in time."""
     weight, importance = (torch.randn(2048, 3072) / 50).bfloat16(), made_up_importance(3072)
     share, threads = weight[:128].float(), torch.get_num_threads()
     with ThreadPoolExecutor(threads) as pool:
@@ -74,7 +75,9 @@ def speeds(name: str) -> tuple[float, ...]:
             lambda: list(pool.map(lambda rows: libggml.quantize(rows, name), share.chunk(threads))): share,
         }
         rounds = [[source.numel() / seconds(work) for work, source in rivals.items()] for _ in range(ROUNDS)]
-    return tuple(map(max, zip(*rounds, strict=True)))
+    # Ratios within a round, because a machine's speed drifts.
+    figures = [(ours, ours / theirs, ours / weighted) for ours, weighted, theirs in rounds]
+    return tuple(map(statistics.median, zip(*figures, strict=True)))
 
 
 def main(names: list[str]) -> int:
@@ -82,17 +85,17 @@ def main(names: list[str]) -> int:
     missed = False
     print(f"{torch.get_num_threads()} threads. Errors are RMSE over libggml's, on {', '.join(models)}.")
     for name in names:
-        ours, weighted, theirs = speeds(name)
+        ours, speed, cost = speeds(name)
         plain_errors, weighted_errors = ([error_ratio(m, name, w) for m in models.values()] for w in (False, True))
         speed_target, error_target = SPEED_TARGETS.get(name, 0), ERROR_TARGETS.get(name, 1)
-        met = ours / theirs >= speed_target and ours / weighted <= IMPORTANCE_COST_TARGET
+        met = speed >= speed_target and cost <= IMPORTANCE_COST_TARGET
         met = met and max(plain_errors) < error_target and max(weighted_errors) < 1
         missed |= not met
         print(
-            f"{name:7}{ours / 1e6:5.0f} M weights/s {ours / theirs:5.1f}x libggml (target {speed_target or '-':>2})",
+            f"{name:7}{ours / 1e6:5.0f} M weights/s {speed:5.1f}x libggml (target {speed_target or '-':>2})",
             f"error {' '.join(f'{e:.3f}' for e in plain_errors)} (under {error_target:.3f})",
             f"with importance {' '.join(f'{e:.3f}' for e in weighted_errors)} (under 1)",
-            f"in {ours / weighted:.2f}x the time (at most {IMPORTANCE_COST_TARGET})",
+            f"in {cost:.2f}x the time (at most {IMPORTANCE_COST_TARGET})",
             "met" if met else "MISSED",
             sep=" | ",
             flush=True,
