@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import sys
 from pathlib import Path
 
 from comfy_nibble.errors import NibbleError
@@ -17,6 +18,8 @@ def run(args: argparse.Namespace) -> None:
     from comfy_nibble.loaders import files, report
 
     found = report.describe(files.open_model_file(args.file), args.verify)
-    print(json.dumps(found, indent=2) if args.json else report.as_text(found))
+    text = json.dumps(found, indent=2) if args.json else report.as_text(found)
+    # A pipe on Windows cannot encode most letters.
+    print(text.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))
     if found["problems"]:
         raise NibbleError("\n".join(found["problems"]))

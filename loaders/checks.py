@@ -1,19 +1,21 @@
 """Faults that a sound header hides: stretches that a download never filled, and numbers that are not finite."""
 
+import functools
 from bisect import bisect_left, bisect_right
 from itertools import pairwise
 
 import torch
 
 from comfy_nibble.errors import ModelFileError
-from comfy_nibble.kernels import routes
-from comfy_nibble.kernels.formats import Packed
+from comfy_nibble.kernels import portable, routes
+from comfy_nibble.kernels.formats import Format, Packed
 from comfy_nibble.loaders import stored
 from comfy_nibble.loaders.stored import MappedFile, ModelFile, StoredTensor
 
 _HOLE = 16384  # the shortest stretch of zeros that counts
 _SURE = 32  # so many bytes are not zeros by chance
 _SLAB = 1 << 20  # weights decoded at a time
+_NOT_FINITE = 0x7C  # a float16's exponent bits
 
 
 def refuse_unfinished(file: ModelFile, thorough: bool = False) -> None:
@@ -64,12 +66,24 @@ def _finite(tensor: StoredTensor) -> bool:
         slabs = (slab if slab.itemsize > 1 else slab.float() for slab in tensor.read().flatten().split(_SLAB))
     elif fmt := tensor.format:
         blocks = tensor.raw().view(-1, fmt.block_bytes)
+        if places := _exponent_bytes(fmt):
+            columns = (slab[:, at] for slab in blocks.split(_SLAB // 64) for at in places)
+            return all((column & _NOT_FINITE).max() != _NOT_FINITE for column in columns)
         slabs = (routes.decode(Packed(fmt, slab), torch.float32) for slab in blocks.split(_SLAB // fmt.block_weights))
     else:
         return True
     extremes = torch.stack([bound for slab in slabs for bound in slab.aminmax()])
     # A lone infinity is a clamp's limit.
     return bool(extremes.isfinite().all() or tensor.numel == 1 and not extremes.isnan().any())
+
+
+@functools.cache
+def _exponent_bytes(fmt: Format) -> list[int]:
+    """Where a block has its float16 scales' upper bytes: those that spoil it on their own."""
+    probes = Packed(fmt, torch.eye(fmt.block_bytes, dtype=torch.uint8) * _NOT_FINITE)
+    values = torch.empty(probes.shape)
+    portable.decode_into(probes, values)  # not worth compiling a kernel for
+    return (~values.isfinite()).any(1).nonzero().flatten().tolist()
 
 
 def refuse_non_finite(file: ModelFile) -> None:

@@ -12,11 +12,13 @@ from comfy_nibble.loaders.stored import ModelFile, StoredTensor, View, listed
 __all__ = ["metadata", "require_known_formats", "weights"]
 
 
-def weights(file: ModelFile, view: View = StoredTensor.raw) -> dict[str, Tensor]:
-    """Plain and GGML tensors, which are views of the file unless their rows had to be joined or scaled."""
+def weights(file: ModelFile, view: View = StoredTensor.raw, add_on: ModelFile | None = None) -> dict[str, Tensor]:
+    """Plain and GGML tensors, which are views of the files unless their rows had to be joined or scaled."""
     diagnosis.require_config(file)
-    state_dict = scales.read(file, dialects.diffusion_tensors(file), view)
-    require_known_formats(file, state_dict)
+    state_dict = _read(file, view)
+    if add_on:
+        layers = {name.rpartition(".")[0] for name in state_dict}
+        state_dict |= {name: t for name, t in _read(add_on, view).items() if name.rpartition(".")[0] not in layers}
     try:
         if comfy.model_detection.detect_unet_config(state_dict, "", metadata(file)) is not None:
             return state_dict
@@ -25,6 +27,12 @@ def weights(file: ModelFile, view: View = StoredTensor.raw) -> dict[str, Tensor]
         raise
     except (LookupError, ValueError, TypeError, AttributeError, ArithmeticError, RuntimeError) as error:
         raise diagnosis.undetected(file, error) from error  # detection trusts the names and shapes that it meets
+
+
+def _read(file: ModelFile, view: View) -> dict[str, Tensor]:
+    state_dict = scales.read(file, dialects.diffusion_tensors(file), view)
+    require_known_formats(file, state_dict)
+    return state_dict
 
 
 def require_known_formats(file: ModelFile, state_dict: dict[str, Tensor]) -> None:

@@ -28,7 +28,7 @@ LORA = Kind("LoRA", "loras", "LoraLoader")
 ADD_ON = Kind("VACE module, which adds to a Wan model", "diffusion_models", "NibbleLoadModel")
 UNKNOWN = Kind("model of an unknown kind")
 
-_TIMESTEP = r"^(?!vae\.|first_stage_model\.|decoder\.(up|mid|last|timestep))(.*[._])?" + (
+_TIMESTEP = r"^(?!vae\.|first_stage_model\.|decoder\.(up|mid|last|timestep|time_embedder))(.*[._])?" + (
     r"(time_in|t_embedder\d?|t_embedding|time_embed\w*|time_\w+_embed|timestep_\w+|adaln_single|tmlp|emb_in|img_in)\."
 )
 _DECODER = r"(^|\.)decoder\.(conv_in|conv1|up|up_blocks|upsamples|mid|middle|\d+)\.|^(taesd_decoder|vocoder)\."

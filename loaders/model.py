@@ -7,7 +7,7 @@ from typing import Any
 import comfy.sd
 
 from comfy_nibble.errors import NibbleError
-from comfy_nibble.loaders import diagnosis, diffusion
+from comfy_nibble.loaders import diagnosis, diffusion, spoiled
 from comfy_nibble.loaders.carrier import carried
 from comfy_nibble.loaders.files import open_model_file
 from comfy_nibble.loaders.host import Loading
@@ -18,11 +18,16 @@ def load_model(
     compute: str = "auto",
     model_options: dict[str, Any] | None = None,
     disable_dynamic: bool = False,
+    add_on: str | os.PathLike[str] | None = None,
 ) -> Any:
-    """The ModelPatcher of a diffusion model. `model_options` are those of ComfyUI's own loader, such as `dtype`."""
-    file = open_model_file(path)
-    with Loading(file, compute) as loading:
-        tensors = carried(diffusion.weights(file, loading.view))
+    """The ModelPatcher of a diffusion model. `model_options` are those of ComfyUI's own loader, such as `dtype`.
+
+    `add_on` is a second file with more layers for the model, such as a VACE module.
+    """
+    file, extra = open_model_file(path), open_model_file(add_on) if add_on else None
+    with diagnosis.explaining(file), Loading([file, extra] if extra else file, compute) as loading:
+        tensors = carried(diffusion.weights(file, loading.view, extra))
+        names = list(tensors)
         options, metadata = (model_options or {}) | loading.options(), diffusion.metadata(file)
         try:
             patcher = comfy.sd.load_diffusion_model_state_dict(tensors, options, metadata, disable_dynamic)
@@ -30,7 +35,10 @@ def load_model(
             raise
         except Exception as error:  # detection reads whichever keys it expects
             raise diagnosis.undetected(file, error) from error
-    if patcher is None:
-        raise diagnosis.undetected(file)
-    loading.finish(patcher, functools.partial(load_model, file.path, compute, model_options))
+        if patcher is None:
+            raise diagnosis.undetected(file)
+    with diagnosis.explaining(file):
+        loading.finish(patcher, functools.partial(load_model, file.path, compute, model_options, add_on=add_on))
+        diagnosis.require_all_of(file, names, patcher.model.diffusion_model, extra)
+    spoiled.watch_steps(patcher, loading.fingerprints)
     return patcher

@@ -167,17 +167,6 @@ class ModelFile:
     def state_dict(self, view: View = StoredTensor.raw) -> dict[str, Tensor]:
         return {name: tensor.read(view) for name, tensor in self.tensors.items()}
 
-    def watch(self) -> Callable[[], None]:
-        """A check that raises if a part that is still in use has been written to. It keeps nothing open."""
-        references = [weakref.ref(part) for part in self.parts]
-
-        def require_unchanged() -> None:
-            for reference in references:
-                if (part := reference()) is not None:
-                    part.require_unchanged()
-
-        return require_unchanged
-
 
 def check_shape(path: Path, name: str, shape: Any) -> tuple[int, ...]:
     sound = isinstance(shape, list | tuple) and len(shape) <= MAX_RANK and all(type(n) is int and n >= 0 for n in shape)

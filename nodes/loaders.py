@@ -38,16 +38,25 @@ class LoadModel(io.ComfyNode):
                     tooltip="A file in models/diffusion_models or models/unet.",
                 ),
                 compute_input(),
+                io.Combo.Input(
+                    "add_on",
+                    options=["none", *folders.names("diffusion_models")],
+                    default="none",
+                    optional=True,
+                    advanced=True,
+                    tooltip="A second file with more layers for this model, such as a VACE module for Wan.",
+                ),
             ],
             outputs=[io.Model.Output()],
         )
 
     @classmethod
-    def fingerprint_inputs(cls, model_name: str, **_: Any) -> Any:
-        return fingerprint(folders.path("diffusion_models", model_name))
+    def fingerprint_inputs(cls, model_name: str, add_on: str = "none", **_: Any) -> Any:
+        return [fingerprint(folders.path("diffusion_models", name)) for name in (model_name, add_on) if name != "none"]
 
     @classmethod
-    def execute(cls, model_name: str, compute: str = "auto") -> io.NodeOutput:
+    def execute(cls, model_name: str, compute: str = "auto", add_on: str = "none") -> io.NodeOutput:
         from comfy_nibble.loaders.model import load_model
 
-        return io.NodeOutput(load_model(folders.path("diffusion_models", model_name), compute))
+        extra = None if add_on == "none" else folders.path("diffusion_models", add_on)
+        return io.NodeOutput(load_model(folders.path("diffusion_models", model_name), compute, add_on=extra))

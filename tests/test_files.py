@@ -242,7 +242,7 @@ def test_the_file_closes_with_its_last_tensor(tmp_path):
     gc.disable()  # no waiting for a collection: on Windows an open file cannot be replaced
     try:
         file = open_model_file(path)
-        check, mapping, descriptor = file.watch(), weakref.ref(file.parts[0].data), file.parts[0]._descriptor
+        mapping, descriptor = weakref.ref(file.parts[0].data), file.parts[0]._descriptor
         weight = file.state_dict()["a.weight"]
         del file
         assert weight.dequantize().equal(expected["a.weight"]) and mapping() is not None
@@ -252,8 +252,6 @@ def test_the_file_closes_with_its_last_tensor(tmp_path):
             os.fstat(descriptor)
     finally:
         gc.enable()
-    path.write_bytes(b"")
-    check()
 
 
 @posix_only
@@ -262,7 +260,7 @@ def test_only_a_change_to_the_mapped_bytes_is_an_error(tmp_path, change):
     expected = gguf_files.write(path := tmp_path / "a.gguf", WEIGHTS)
     os.utime(path, (1, 1))
     file, before = open_model_file(path), fingerprint(path)
-    bias, check = file.tensors["a.bias"].read(), file.watch()
+    bias, check = file.tensors["a.bias"].read(), file.parts[0].require_unchanged
     del file
     check()
     if change in ("replaced", "deleted"):
