@@ -9,6 +9,7 @@ import torch
 from comfy_nibble.errors import ModelFileError
 from comfy_nibble.loaders.model import load_model
 from comfy_nibble.tests import bad_files, tiny_models
+from comfy_nibble.tests.test_server import base, call, wait_for  # noqa: F401
 
 NEXT_STEP = r"\. .*\b(download|use|update|rename|put|run|give|unpack|let|wait|choose)\b[^.]+"
 
@@ -85,3 +86,54 @@ def test_a_file_that_changes_after_loading_never_draws_something_else(good, expe
         path.write_bytes(bytes(path.stat().st_size if change == "overwritten" else 0))
         with pytest.raises(ModelFileError, match="^a.gguf changed on disk"):
             step(model)
+
+
+# ---- In the server
+
+
+@pytest.fixture(scope="module")
+def folder(base):  # noqa: F811
+    (folder := base / "models" / "diffusion_models").mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def queue(call, name, seed=0):  # noqa: F811
+    """Samples the model, and returns the error that the user sees, or None."""
+    sampler = {"model": ["1", 0], "positive": ["2", 0], "negative": ["2", 0], "latent_image": ["3", 0], "seed": seed}
+    sampler |= {"steps": 1, "cfg": 1, "sampler_name": "euler", "scheduler": "simple", "denoise": 1}
+    nodes = {
+        "NibbleLoadModel": {"model_name": name},
+        "LotusConditioning": {},
+        "EmptySD3LatentImage": {"width": 64, "height": 64, "batch_size": 1},
+        "KSampler": sampler,
+        "SaveLatent": {"samples": ["4", 0], "filename_prefix": "latent"},
+    }
+    workflow = {str(n): {"class_type": node, "inputs": inputs} for n, (node, inputs) in enumerate(nodes.items(), 1)}
+    job = call("/prompt", {"prompt": workflow})["prompt_id"]
+    event, details = wait_for(lambda: call(f"/history/{job}"))[job]["status"]["messages"][-1]
+    return None if event == "execution_success" else details["exception_message"]
+
+
+def test_the_server_refuses_each_bad_file_and_goes_on(call, folder, good):  # noqa: F811
+    for kind in bad_files.BAD:
+        path = bad_files.write(kind, good, folder)
+        assert_explains(queue(call, path.name), path, kind)
+        path.unlink()
+    assert queue(call, good.write(folder / "good.gguf").name) is None
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs symbolic links, and a mapped file that can change")
+def test_the_server_loads_from_odd_paths_and_follows_a_download(call, folder, good, tmp_path):  # noqa: F811
+    (subfolder := folder / "my módels").mkdir()
+    (subfolder / "模型 é #1 (100%) [a].GGUF").symlink_to(target := good.write(tmp_path / "blob"))
+    subfolder.chmod(0o555)
+    name = "my módels/模型 é #1 (100%) [a].GGUF"
+    try:
+        assert queue(call, name) is None
+        target.write_bytes(b"")  # how cp and most downloaders begin
+        assert "is empty" in queue(call, name, seed=1)
+        good.write(target)
+        assert queue(call, name, seed=2) is None
+        assert [path.name for path in subfolder.iterdir()] == [name.partition("/")[2]]
+    finally:
+        subfolder.chmod(0o755)
