@@ -11,6 +11,7 @@ from comfy_nibble.errors import NibbleError
 COMMANDS = [
     "run",
     "inspect",
+    "bench",
 ]
 INTERRUPTED = 130  # what shells report after Ctrl+C
 

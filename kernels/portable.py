@@ -1,6 +1,6 @@
 """The portable back end: a description runs as it is on tensors, on any device.
 
-Run g is spread over one axis for each of its bits. Most byte positions are then affine in the axes, so reading them
+Run g is spread over one axis for each of its bits, and lane j over two. Most byte positions are then affine in the axes, so reading them
 is a strided view and nothing is gathered.
 """
 
@@ -16,6 +16,7 @@ from torch import Tensor
 from comfy_nibble.kernels.formats import Format, Index, Packed
 from comfy_nibble.kernels.tables import Table
 
+_CPU_PIECE = 1 << 21  # weights whose temporaries stay in the cache
 _CPU_TILE_BYTES = 16 << 20
 _TILE_BYTES = 256 << 20  # on a GPU launches are dear, and all but the largest layers are one tile
 _constants: dict[Any, Tensor] = {}
@@ -30,9 +31,10 @@ def _on_device(key: Any, values: Any, device: torch.device) -> Tensor:
 
 @cache
 def _axes(fmt: Format) -> tuple[Any, Any]:
-    """g and j as arrays of shape (2, ..., 2, 1) and (1, ..., 1, lanes)."""
+    """g and j as arrays of shape (2, ..., 2, 1, 1) and (1, ..., 1, lanes / 8, 8)."""
     bits = fmt.runs.bit_length() - 1
-    return np.arange(fmt.runs).reshape((2,) * bits + (1,)), np.arange(fmt.lanes).reshape((1,) * bits + (-1,))
+    g, j = np.arange(fmt.runs), np.arange(fmt.lanes)
+    return g.reshape((2,) * bits + (1, 1)), j.reshape((1,) * bits + (-1, min(8, fmt.lanes)))
 
 
 def _squeezed(index: Index, axes: int) -> Any:
@@ -73,9 +75,11 @@ class _Blocks:
         field = self._bytes(at)
         if width == 8:
             return field.short()
-        if np.any(shift):
-            return (field >> self._constant(shift, np.uint8)).bitwise_and_((1 << width) - 1).view(torch.int8)
-        return (field & (1 << width) - 1).view(torch.int8)
+        if not np.any(shift):
+            return (field & (1 << width) - 1).view(torch.int8)
+        shifts = self._constant(shift, np.uint8)
+        out = field.new_empty(np.broadcast_shapes(field.shape, shifts.shape))  # torch would pick scattered strides
+        return torch.bitwise_right_shift(field, shifts, out=out).bitwise_and_((1 << width) - 1).view(torch.int8)
 
     def i8(self, at: Index) -> Tensor:
         return self._bytes(at).view(torch.int8)
@@ -104,20 +108,28 @@ class _Blocks:
 def decode_into(weight: Packed, out: Tensor) -> None:
     """Writes the weight to the contiguous float tensor `out`."""
     fmt = weight.format
+    if not out.is_cpu or out.numel() <= _CPU_PIECE:
+        return _decode_at_once(weight, out)
+    pieces = weight.blocks.view(1, -1).split(fmt.bytes_for(_CPU_PIECE), dim=1)
+    for blocks, part in zip(pieces, out.view(-1).split(_CPU_PIECE), strict=True):
+        _decode_at_once(weight._replace(blocks=blocks), part)
+
+
+def _decode_at_once(weight: Packed, out: Tensor) -> None:
+    fmt = weight.format
     g, j = _axes(fmt)
     data = weight.blocks.view(-1, fmt.block_bytes)
     data = data.clone() if data.storage_offset() % math.gcd(fmt.block_bytes, 4) else data  # `real` needs alignment
     scale, q, offset = fmt.describe(_Blocks(data, g.ndim), g, j)
-    shape = (-1, *g.shape[:-1], fmt.lanes)
-    values = (out if weight.scale is None else torch.empty_like(out, dtype=torch.float32)).view(shape)
-    if scale is None:
-        values.copy_(q)
-    elif offset is None:
-        torch.mul(scale, q, out=values)
-    else:
-        torch.addcmul(offset, scale, q, out=values)
-    if weight.scale is not None:
-        torch.mul(values, weight.scale, out=out.view(shape))
+    out = out.view(-1, *(g + j).shape)
+    if weight.scale is None and scale is not None and not out.is_cpu:  # one pass, which a CPU does not vectorise
+        torch.mul(scale, q, out=out) if offset is None else torch.addcmul(offset, scale, q, out=out)
+        return
+    values = (out if out.dtype is torch.float32 else torch.empty_like(out, dtype=torch.float32)).copy_(q)
+    for apply, operand in ((values.mul_, scale), (values.add_, offset), (values.mul_, weight.scale)):
+        if operand is not None:
+            apply(operand)
+    out.copy_(values)
 
 
 def tile_length(x: Tensor, multiple: int) -> int:

@@ -189,17 +189,21 @@ def _fill(key: str, shape: torch.Size, seed: int) -> torch.Tensor:
     return noise.mul_(math.prod(shape[1:]) ** -0.5)
 
 
-def state_dict(
-    name: str, seed: int = 0, dtype: torch.dtype = torch.float32, **size_overrides: int
-) -> dict[str, torch.Tensor]:
-    """Weights under the names of ComfyUI's modules, without a prefix."""
+def shapes(name: str, **size_overrides: int) -> dict[str, torch.Size]:
+    """Under the names of ComfyUI's modules, without a prefix."""
     family = FAMILIES[name]
-    shapes = family.probe(**{**family.sizes, **size_overrides})
-    probe = {key: torch.empty(shape, device="meta") for key, shape in shapes.items()}
+    wanted = family.probe(**{**family.sizes, **size_overrides})
+    probe = {key: torch.empty(shape, device="meta") for key, shape in wanted.items()}
     config = comfy.model_detection.model_config_from_unet(probe, "")
     config.set_inference_dtype(torch.float32, None)
     module = config.get_model(probe, "", device=torch.device("meta")).diffusion_model
-    return {key: _fill(key, value.shape, seed).to(dtype) for key, value in module.state_dict().items()}
+    return {key: value.shape for key, value in module.state_dict().items()}
+
+
+def state_dict(
+    name: str, seed: int = 0, dtype: torch.dtype = torch.float32, **size_overrides: int
+) -> dict[str, torch.Tensor]:
+    return {key: _fill(key, shape, seed).to(dtype) for key, shape in shapes(name, **size_overrides).items()}
 
 
 def conditioning(name: str, seed: int = 0, tokens: int = 8, **size_overrides: int) -> list[list[Any]]:

@@ -19,6 +19,7 @@ _HAS_AMX = target.has("amx-bf16")
 MAX_DOT_TOKENS = 3
 MIN_INT8_TOKENS = {torch.float32: 16, torch.float16: 16, torch.bfloat16: 48 if _HAS_BFLOAT16 else 16}
 _SLAB_BYTES = 16 << 20  # of converted activations
+_CACHE_BYTES = 32 << 20  # a larger result would not stay in the cache anyway
 _TASK_PRODUCTS = 1 << 21  # less work than this does not pay for waking a thread
 
 
@@ -32,7 +33,8 @@ def has_fast(device: torch.device, dtype: torch.dtype) -> bool:
 
 def decode_into(weight: Packed, out: Tensor) -> None:
     fmt, data, scale = weight
-    kernel = rows.decode(fmt, _NAMES[out.dtype], scale is not None)
+    streamed = out.nbytes > _CACHE_BYTES and out.data_ptr() % 64 == 0
+    kernel = rows.decode(fmt, _NAMES[out.dtype], scale is not None, streamed)
     arguments = (data.data_ptr(), out.data_ptr(), out.numel(), 0 if scale is None else scale.data_ptr())
     jobs.run(kernel, _ceil(out.numel(), rows.TASK_WEIGHTS), arguments)
 

@@ -60,6 +60,12 @@ def span(fmt: Format) -> int:
     return 64 if fmt.block_weights == 1 else fmt.block_weights
 
 
+def read_ahead(fmt: Format, address: Value) -> None:
+    """For a kernel that walks the blocks in order and has reached the span at `address`."""
+    for line in range(0, fmt.bytes_for(span(fmt)), 64):
+        (address + (2048 + line)).prefetch()
+
+
 def _numbers_at(fmt: Format, address: Value, lanes: int) -> Value:
     value: Value = fmt.describe(_Block(address, lanes, fmt.block_bytes), 0, 0)[1]
     return value
@@ -81,17 +87,23 @@ def weights_at(fmt: Format, address: Value) -> list[Value]:
 
 
 @cache
-def decoder(fmt: Format, dtype: str, scaled: bool = False) -> int:
-    """kernel(blocks, out, weights, scale): `scale` is the address of a float32, read only if `scaled`."""
+def decoder(fmt: Format, dtype: str, scaled: bool = False, streamed: bool = False) -> int:
+    """kernel(blocks, out, weights, scale): `scale` is the address of a float32, read only if `scaled`.
+
+    `streamed` writes past the caches, to an `out` that is a multiple of 64.
+    """
     f = Function(4)
     blocks, out, weights, scale = f.arguments
 
     def put(position: Value, value: Value) -> None:
         value = value * scale.splat(F32, value.lanes) if scaled else value
-        (out + position * ITEM_SIZE[dtype]).store(value.narrow(dtype))
+        write = Value.stream if streamed and value.lanes > 1 else Value.store
+        write(out + position * ITEM_SIZE[dtype], value.narrow(dtype))
 
     spans = weights // span(fmt)
     with f.range(0, spans) as i:
+        if streamed:
+            read_ahead(fmt, blocks + i * fmt.bytes_for(span(fmt)))
         for n, value in enumerate(weights_at(fmt, blocks + i * fmt.bytes_for(span(fmt)))):
             put(i * span(fmt) + 16 * n, value)
     if fmt.block_weights == 1:

@@ -116,6 +116,12 @@ class Value:
             name = f"llvm.masked.store.{_suffix(value.raw.type)}.p0"
             self.f.intrinsic(name, ir.VoidType(), value, pointer, I32(1), mask)
 
+    def stream(self, value: "Value") -> None:
+        """A store past the caches, to an address that is a multiple of the value's size. Follow with `fence`."""
+        size = value.lanes * (4 if value.kind == F32 else 2)
+        store = self.f.code.store(value.raw, self._pointer(value.raw.type), align=size)
+        store.set_metadata("nontemporal", self.f.code.module.add_metadata([I32(1)]))
+
     def prefetch(self, level: int = 1) -> None:
         self.f.intrinsic("llvm.prefetch.p0", ir.VoidType(), self._pointer(I8), I32(0), I32(4 - level), I32(1))
 
@@ -172,6 +178,9 @@ class Function:
     def call(self, address: "int | Value", *arguments: "int | Value") -> None:
         callee = self._scalar(address)._pointer(ir.FunctionType(ir.VoidType(), [I64] * len(arguments)))
         self.code.call(callee, [self._scalar(a).raw for a in arguments])
+
+    def fence(self) -> None:
+        self.code.fence("seq_cst")
 
     def when(self, condition: Value) -> Any:
         return self.code.if_then(condition.raw)

@@ -9,18 +9,18 @@ from comfy_nibble.kernels.cpu.jobs import Job
 from comfy_nibble.kernels.formats import Format
 
 TASK_WEIGHTS = 1 << 16
-_READ_AHEAD = 2048  # bytes
 
 
 @cache
-def decode(fmt: Format, dtype: str, scaled: bool) -> int:
+def decode(fmt: Format, dtype: str, scaled: bool, streamed: bool) -> int:
     f = Job("blocks out weights scale")
     given = f.given
     with f.tasks() as task:
         source = given.blocks + task * fmt.bytes_for(TASK_WEIGHTS)
         out = given.out + task * (TASK_WEIGHTS * ITEM_SIZE[dtype])
         count = (given.weights - task * TASK_WEIGHTS).at_most(TASK_WEIGHTS)
-        f.call(blocks.decoder(fmt, dtype, scaled), source, out, count, given.scale)
+        f.call(blocks.decoder(fmt, dtype, scaled, streamed), source, out, count, given.scale)
+    f.fence()
     return f.compile()
 
 
@@ -35,8 +35,7 @@ def dot(fmt: Format, dtype: str, tokens: int) -> int:
         sums = [f.constant(0.0, 16)] * (tokens * chains)
         start = given.blocks + row * spans * span_bytes
         with f.range(0, spans, carry=sums) as i:
-            for line in range(0, span_bytes, 64):
-                (start + i * span_bytes + (_READ_AHEAD + line)).prefetch()
+            blocks.read_ahead(fmt, start + i * span_bytes)
             for n, weights in enumerate(blocks.weights_at(fmt, start + i * span_bytes)):
                 for token in range(tokens):
                     x = (given.x + given.columns * (4 * token) + i * (4 * span) + 64 * n).load(F32, 16)

@@ -1,0 +1,63 @@
+"""One 3072 x 12288 Linear beside the dense layer and the peer, and the Python time of a call."""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+import torch
+
+from comfy_nibble.benchmarks.targets import at_least, at_most
+from comfy_nibble.commands import comfyui
+from comfy_nibble.kernels.formats import FORMATS
+from comfy_nibble.measure import layers, meters
+
+
+def overhead(device: torch.device) -> None:
+    """On a layer so small that nearly all of its time is Python's."""
+    from comfy_nibble.loaders.model import load_model
+    from comfy_nibble.tests import gguf_files, tiny_models
+
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, torch.inference_mode():
+        path = Path(folder, "flux.gguf")
+        dense = gguf_files.write(path, tiny_models.state_dict("flux", hidden=128), "Q4_0")
+        models = {"core": tiny_models.load_dense(dense), "ours": load_model(path)}
+        for model in models.values():
+            model.patch_model(device)
+        core, ours = (model.model.diffusion_model.double_blocks[0].img_attn.proj for model in models.values())
+        for tokens in (1, 16):
+            x = torch.randn(1, tokens, 128, device=device, dtype=core.weight.dtype)
+            t = meters.seconds({"core": lambda x=x: core(x), "ours": lambda x=x: ours(x)}, device, 20)  # type: ignore[misc]
+            print(
+                f"a call with {tokens} tokens, beyond ComfyUI's Linear: {at_most((t['ours'] - t['core']) * 1e6, 15, ' us')}"
+            )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--types", nargs="*", default=["Q4_K"])
+    parser.add_argument("--dtypes", nargs="+", default=["float32", "bfloat16"])
+    parser.add_argument("--tokens", nargs="+", type=int, default=[1, 77, 512, 4096])
+    options = parser.parse_args()
+    comfyui.make_importable()
+    device = meters.default_device()
+    meters.warm_heap()
+    print(meters.describe(device))
+    for name in options.types:
+        weight = layers.random_weight(FORMATS[name], 3072, 12288, device)
+        for dtype in options.dtypes:
+            for tokens in options.tokens:
+                r = layers.compare(weight, tokens, getattr(torch, dtype), 3 if tokens > 1000 else 5)
+                dense, peer, exact, fast = (r[route].seconds for route in ("dense", layers.PEER, "exact", "fast"))
+                on_cpu = device.type == "cpu"
+                print(
+                    f"{name} {dtype:8} {tokens:4} tokens: exact {at_least(peer / exact, 20 if on_cpu and tokens == 1 else 1)} the peer,"
+                    f" {at_most(exact / dense, 1.1 if on_cpu and tokens >= 77 else None)} dense's time,"
+                    f" scratch {at_most(r['exact'].scratch_bytes / 2**20, 24 if on_cpu else None, ' MiB')};"
+                    f" fast {peer / fast:.2f}x the peer, {fast / dense:.2f}x dense's time",
+                    flush=True,
+                )
+    overhead(device)
+
+
+if __name__ == "__main__":
+    main()
