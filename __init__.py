@@ -12,6 +12,9 @@ if "comfy_nibble" not in sys.modules:
 
 
 def comfy_entrypoint() -> Any:
+    from comfy_nibble.ops.hooks import require_host
+
+    require_host()
     from comfy_nibble.nodes import Extension
 
     return Extension()

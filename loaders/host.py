@@ -17,9 +17,11 @@ from typing import Any
 
 import comfy.memory_management
 import comfy.model_management
+import comfy.ops
 import comfy.quant_ops
 import comfy_aimdo.model_mmap
 import torch
+from comfy.cli_args import args
 from torch import Tensor
 from torch.nn import Module
 from torch.nn.modules import module as torch_modules
@@ -38,6 +40,8 @@ from comfy_nibble.ops.stored import Stored
 OPTIONAL = r"(^|\.)(logit_scale|text_projection\.weight)$"
 # Models compute most of their buffers. These they allocate empty or at random.
 LEARNED_BUFFERS = r"(pos_embed|inv_freq|layer_scalar|_table|_conditioning|gaussian_matrix|phases)$"
+# Under DynamicVRAM these run no load hook and take what they are given. A few models build them whatever we pass.
+LAZY = (comfy.ops.disable_weight_init.Linear, comfy.ops.disable_weight_init.Embedding)
 UNPADDED = ("float8_e4m3fn", "float8_e5m2", "int8_tensorwise")
 
 
@@ -68,7 +72,7 @@ class Loading(contextlib.ExitStack):
             place = comfy.memory_management.TensorFileSlice(owner.get_file_handle(), lock, tensor.offset, tensor.size)
             tags = {"_comfy_tensor_file_slice": place, "_comfy_tensor_mmap_refs": (owner, memory)}
         else:
-            raw, tags = tensor.raw(), {}
+            raw, tags = tensor.raw().clone() if args.disable_mmap else tensor.raw(), {}
         # Newer hosts look at the path to tell whether the file is on a fast disk.
         vars(raw.untyped_storage()).update(tags, _comfy_source_path=str(part.path.resolve()))
         return raw
@@ -94,10 +98,14 @@ class Loading(contextlib.ExitStack):
 
         self.enter_context(torch_modules.register_module_parameter_registration_hook(watch))
         self.enter_context(torch_modules.register_module_buffer_registration_hook(watch))
+        self.enter_context(torch_modules.register_module_module_registration_hook(watch))
         return self
 
     def _fit(self, module: Module, state_dict: dict[str, Any], prefix: str) -> None:
         """Give each of the module's own tensors the module's shape; decode it unless the module keeps it packed."""
+        for name, child in module.named_children():
+            if isinstance(child, LAZY) and not isinstance(child, Stored):
+                self._fit_lazy(child, state_dict, f"{prefix}{name}.")
         for name, wanted in (*module._parameters.items(), *module._buffers.items()):
             key = prefix + name
             if wanted is None or not isinstance(state_dict.get(key), Tensor):
@@ -115,6 +123,13 @@ class Loading(contextlib.ExitStack):
                 tensor = shapes.reshaped(tensor, wanted.shape)
             # A copy: ComfyUI patches these in place, and the mapping is read-only.
             state_dict[key] = tensor if keeps else weights.decoded(tensor, wanted.dtype).clone()
+
+    def _fit_lazy(self, layer: Module, state_dict: dict[str, Any], prefix: str) -> None:
+        for name in ("weight", "bias"):
+            if isinstance(state_dict.get(prefix + name), Carrier):
+                state_dict[prefix + name] = state_dict[prefix + name].dequantize()
+            if prefix + name in state_dict:
+                self._supplied.setdefault(layer, set()).add(name)
 
     def _native(self, module: Module, state_dict: dict[str, Any], prefix: str, weight: Tensor) -> Tensor:
         """Check a weight in one of ComfyUI's formats. Where the module cannot hold it, apply and remove its scale."""

@@ -46,7 +46,8 @@ def _linear(source: Any, key: str, replace: Replace) -> Module:
 
 def _copy(model: Module, replace: Replace) -> Any:
     """Stored bytes never change, so the copy shares them. The rest is copied, since ComfyUI patches it in place."""
-    memo: dict[int, Any] = {}
+    config = getattr(model, "model_config", None)  # it answers to any attribute, so it cannot be copied
+    memo: dict[int, Any] = {id(config): config}
     for module in model.modules():
         memo |= {
             id(vars(module)[name]): None for name in RESIDUE if not isinstance(vars(module).get(name), bool | None)

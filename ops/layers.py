@@ -13,7 +13,7 @@ from torch import Tensor
 
 from comfy_nibble.kernels import routes
 from comfy_nibble.ops import ggml, weights
-from comfy_nibble.ops.stored import Stored
+from comfy_nibble.ops.stored import Stored, functions
 from comfy_nibble.ops.weights import parameter
 
 Mixed: Any = comfy.ops.mixed_precision_ops({}, torch.float32)
@@ -58,11 +58,6 @@ class Linear(Matrices, torch.nn.Linear, Mixed.Linear):
     def reset_parameters(self) -> None:
         return None
 
-    @property
-    def comfy_force_forward(self) -> bool:
-        """Newer hosts have fused routes that skip `forward`. They suit an unpatched native layer only."""
-        return bool(self.weight_function or self.bias_function) or not self.runs_natively(self.weight)
-
     def runs_natively(self, weight: Any) -> bool:
         layout = getattr(weight, "_layout_cls", ggml.LAYOUT)
         if layout == ggml.LAYOUT:
@@ -93,21 +88,14 @@ class Linear(Matrices, torch.nn.Linear, Mixed.Linear):
             return self._merged(x)
         if self.runs_natively(weight):
             y, x = self._native(x), self._smoothed(x) if self.branches else x
-        elif not self.streamed and weight.device == x.device:
+        elif (not self.streamed and weight.device == x.device) or (torch.compiler.is_compiling() and self.is_stored):
             y = weights.multiply(x, weight, self.patched_bias(x), self.fast)
-        elif self.is_stored and (torch.compiler.is_compiling() or self._in_training(x)):
-            y = weights.multiply(x, weights.moved(weight, x.device), self.patched_bias(x), self.fast)
         else:
             with self.fetched(x) as (weight, bias):
                 y = weights.multiply(x, weight, bias, self.fast)
         for branch in self.branches:
             branch.add(y, x)
         return y
-
-    @staticmethod
-    def _in_training(x: Tensor) -> bool:
-        """The backward pass reads the weight again, so it must not lie in a buffer that the next layer reuses."""
-        return x.requires_grad and torch.is_grad_enabled()
 
     def _smoothed(self, x: Tensor) -> Tensor:
         scale = self._parameters.get("pre_quant_scale")
@@ -122,17 +110,17 @@ class Linear(Matrices, torch.nn.Linear, Mixed.Linear):
 
     def _native(self, x: Tensor) -> Tensor:
         y: Tensor
-        if self.streamed and self._in_training(x):
-            weight = weights.moved(self.weight, x.device)
-            return weights.multiply(self._smoothed(x), weight, self.patched_bias(x), False)
+        if self.streamed and x.requires_grad:  # ComfyUI's route would keep its buffer for the backward pass
+            with self.fetched(x) as (weight, bias):
+                return weights.multiply(self._smoothed(x), weight, bias, False)
         if not self.weight_function and not self.bias_function:
             y = Mixed.Linear.forward(self, x)
             return y
-        with self.unpatched("weight_function", "bias_function"):
+        with functions(self, (), ()):
             y = Mixed.Linear.forward(self, x)
         if self.bias_function and self.bias is not None:
             return y + (self.patched_bias(x) - self.bias.to(x))
-        return y.clone() if self._in_training(x) else y  # autograd forbids adding in place to its function's view
+        return y.clone() if x.requires_grad else y  # autograd forbids adding in place to its function's view
 
 
 class MoEExperts(Matrices, Mixed.MoEExperts):
@@ -195,7 +183,7 @@ class Embedding(Stored, Mixed.Embedding):
             comfy.ops.run_every_op()
             y = self._rows(ids, out_dtype or self.weight.dtype)
         else:
-            with self.unpatched("weight_function"):
+            with functions(self, (), ()):
                 y = super().forward(ids, out_dtype=out_dtype)
         for branch in self.branches:
             branch.add_rows(y, ids)
@@ -218,14 +206,25 @@ class Embedding(Stored, Mixed.Embedding):
         return values.gather(1, columns).view(*ids.shape, width)
 
 
-class Convolution(Stored):
+class Differentiable(torch.nn.Module):
+    """ComfyUI streams a layer through a buffer that it reuses before the backward pass reads the weight again."""
+
+    def forward_comfy_cast_weights(self: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        cast = super().forward_comfy_cast_weights  # type: ignore[misc]
+        if not x.requires_grad or getattr(self, "comfy_patched_weights", False):
+            return cast(x, *args, **kwargs)
+        with functions(self, [*self.weight_function, Tensor.clone], [*self.bias_function, Tensor.clone]):
+            return cast(x, *args, **kwargs)
+
+
+class Convolution(Differentiable, Stored):
     """ComfyUI's cast brings the packed weight, or decodes it and runs the patches."""
 
     def __init__(self, *args: Any, device: Any = None, dtype: Any = None, **kwargs: Any) -> None:
         super().__init__(*args, device="meta", dtype=self.layer_dtype(dtype), **kwargs)
 
     def _conv_forward(self, x: Tensor, weight: Any, *args: Any, **kwargs: Any) -> Any:
-        plain = None if torch.is_grad_enabled() else weights.numbers(weight)  # a view of a buffer that is reused
+        plain = weights.numbers(weight)
         dense = weights.decoded(weight if plain is None else plain, x.dtype)
         return super()._conv_forward(x, dense, *args, **kwargs)  # type: ignore[misc]
 
@@ -244,6 +243,12 @@ class Operations(Mixed):
     class ConvTranspose1d(Convolution, Mixed.ConvTranspose1d): ...
 
     class ConvTranspose2d(Convolution, Mixed.ConvTranspose2d): ...
+
+    class GroupNorm(Differentiable, Mixed.GroupNorm): ...
+
+    class LayerNorm(Differentiable, Mixed.LayerNorm): ...
+
+    class RMSNorm(Differentiable, Mixed.RMSNorm): ...
 
 
 class TextOperations(Operations):

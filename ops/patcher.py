@@ -5,6 +5,7 @@ ComfyUI's own patcher merges patches into weights, so it unloads a model wheneve
 
 import contextlib
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -20,7 +21,7 @@ from comfy_nibble.ops import ggml, patches, prefetch, sizes, weights
 from comfy_nibble.ops.layers import Matrices
 from comfy_nibble.ops.patches import Patch, Prepared
 from comfy_nibble.ops.reading import Reading
-from comfy_nibble.ops.stored import Stored, stored_layers
+from comfy_nibble.ops.stored import Stored, is_paged, stored_layers
 
 if TYPE_CHECKING:
     Host = Any
@@ -36,9 +37,15 @@ class Loaded:
 
     patches_uuid: Any = None
     factors_on_device: bool = True
+    blocks: list[torch.nn.Module] = field(default_factory=list)  # that are prefetched
     hooked: set[str] = field(default_factory=set)
     # By layer and patch values, so that switching between the hooks of two prompts uploads nothing.
     prepared: dict[tuple[Any, ...], tuple[list[float], Any, Prepared]] = field(default_factory=dict)
+
+
+def _is_small(layer: torch.nn.Module) -> bool:
+    """Model code reads some of these weights directly, so their patches are always merged, never left for the cast."""
+    return isinstance(layer, Stored) and not layer.is_stored
 
 
 class Patcher(Reading, Host):
@@ -82,13 +89,23 @@ class Patcher(Reading, Host):
             super().unpin_weight(key)
 
     def _load_list(self, *args: Any, **kwargs: Any) -> Any:
-        """ComfyUI ranks layers by the cost of merging their patches, so a LoRA would change which ones are resident."""
-        everything = self.patches
+        """Entries `(*what to sort by, size, name, layer, parameters)`, from which ComfyUI picks the resident layers."""
+        everything = self.patches  # ComfyUI would rank by the cost of merging them, and a LoRA would reorder the list
         self.patches = {key: stack for key, stack in everything.items() if not self.owner(key)}
         try:
-            return super()._load_list(*args, **kwargs)
+            entries = super()._load_list(*args, **kwargs)
         finally:
             self.patches = everything
+        if not self.is_dynamic():
+            return entries
+        ranks = prefetch.ranks(self.model) if hasattr(self.model, "diffusion_model") else {}
+        return [  # ComfyUI loads a layer of size 0 for good, and merges its patches
+            (ranks.get(layer, -math.inf), *order, 0 if _is_small(layer) else size, name, layer, parameters)
+            for *order, size, name, layer, parameters in entries
+        ]
+
+    def blocks(self) -> list[torch.nn.Module]:
+        return self._loaded.blocks
 
     # ---- Sizes
 
@@ -168,18 +185,17 @@ class Patcher(Reading, Host):
         self._switching = False
         if self._loaded.patches_uuid != self.patches_uuid:
             self._release()
-        in_vram = [(layer, layer._v, layer._v_signature) for layer in self._virtual_layers()]
+        paged: list[Any] = list(filter(is_paged, stored_layers(self.model).values()))
+        in_vram = [(layer, layer._v, layer._v_signature) for layer in paged]
         with self._held():
             super().load(device_to, *args, **kwargs)
         for layer, address, signature in in_vram:  # DynamicVRAM forgets what is resident when the patches change
             if getattr(layer, "_v", None) is address and layer.is_stored:
                 layer._v_signature = signature
         self._loaded.patches_uuid = self.patches_uuid
+        self._loaded.blocks = list(prefetch.blocks(self.model)) if self.is_dynamic() else []
         self._place(device_to or self.load_device, self.offload_device)
         self._attach(self.owned_layers())
-
-    def _virtual_layers(self) -> list[Any]:
-        return [layer for layer in stored_layers(self.model).values() if hasattr(layer, "_v")]
 
     def partially_unload(self, device_to: torch.device | None, *args: Any, **kwargs: Any) -> Any:
         with self._held():
@@ -197,7 +213,7 @@ class Patcher(Reading, Host):
         if unpatch_weights and not self._switching:
             for name, layer in stored_layers(self.model).items():
                 self._unpin(name)
-                layer.streamed = hasattr(layer, "_v")
+                layer.streamed = is_paged(layer)
                 if device_to is not None:
                     layer.place(device_to)
 
@@ -206,10 +222,11 @@ class Patcher(Reading, Host):
             super().unpin_weight(key)
 
     def _place(self, device: torch.device, offload_device: Any) -> None:
+        self._merge_small_layers()
         layers, host = stored_layers(self.model), comfy.model_management
         for name, layer in layers.items():  # make room first
             if self.is_dynamic():
-                layer.streamed = hasattr(layer, "_v")
+                layer.streamed = is_paged(layer)
             else:
                 layer.streamed = self.model.model_lowvram and not getattr(layer, "comfy_patched_weights", False)
             if not layer.streamed or f"{name}.weight" in self.pinned:
@@ -217,6 +234,7 @@ class Patcher(Reading, Host):
             if not self.is_dynamic() and host.TOTAL_PINNED_MEMORY + layer.weight.nbytes <= host.MAX_PINNED_MEMORY:
                 layer.place(offload_device, pinnable=True)
                 super().pin_weight_to_device(f"{name}.weight")
+                super().pin_weight_to_device(f"{name}.bias")  # ComfyUI passes over one that is None
             if f"{name}.weight" not in self.pinned:
                 layer.place(offload_device)
         for name, layer in layers.items():
@@ -231,6 +249,15 @@ class Patcher(Reading, Host):
         for layer in stored_layers(self.model).values():
             patches.install(layer, Prepared())
 
+    def _merge_small_layers(self) -> None:
+        for name, layer in self.model.named_modules():
+            key = f"{name}.weight"
+            if key in self.patches and isinstance(layer, Stored) and not self.owner(key) and not self.is_dynamic():
+                if postponed := [f for f in layer.weight_function if hasattr(f, "is_lowvram_patch")]:
+                    layer.weight_function = [f for f in layer.weight_function if f not in postponed]
+                    self._unpin(name)
+                    self.patch_weight_to_device(key)
+
     def _attach(self, layers: dict[str, Stored]) -> None:
         loaded = self._loaded
         if loaded.patches_uuid != self.patches_uuid:
@@ -244,9 +271,9 @@ class Patcher(Reading, Host):
         if not weight and not bias:
             return Prepared()
         loaded, both = self._loaded, [*weight, *bias]
-        key, strengths = (name, *(id(patch[1]) for patch in both)), [patch[0] for patch in both]
+        device = self.load_device if loaded.factors_on_device else self.offload_device
+        key, strengths = (name, device, *(id(patch[1]) for patch in both)), [patch[0] for patch in both]
         if key not in loaded.prepared or loaded.prepared[key][0] != strengths:
-            device = self.load_device if loaded.factors_on_device else self.offload_device
             ready = patches.prepare(name, layer, weight, bias, device, self._compute_dtype(layer))
             loaded.prepared[key] = strengths, both, ready  # `both` keeps the ids in the key from being reused
         return loaded.prepared[key][2]

@@ -220,4 +220,5 @@ def install(layer: Stored, ready: Prepared) -> None:
         weight_lowvram_function=None,
         bias_lowvram_function=None,
         branches=ready.branches,
+        comfy_force_forward=bool(ready.weight_function or ready.bias_function) or not layer.scale_names,
     )

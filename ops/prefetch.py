@@ -16,20 +16,38 @@ LARGEST_BLOCK = 512 << 20  # each stream keeps a buffer of a block's size, so a 
 CONTAINERS = (torch.nn.ModuleList, torch.nn.ModuleDict, torch.nn.Sequential)
 
 
-def _streamed(module: Module) -> list[Any]:
-    return [layer for layer in module.modules() if hasattr(layer, "_v")]
+def _sizes(module: Module) -> dict[Module, int]:
+    """Of the layers that are large enough for DynamicVRAM to stream them."""
+    held = {m: m._parameters.get("weight") for m in module.modules() if hasattr(m, "comfy_cast_weights")}
+    return {layer: weight.nbytes for layer, weight in held.items() if weight is not None and weight.nbytes > 16 << 10}
 
 
 def blocks(module: Module, repeated: bool = False) -> Iterator[Module]:
     """The outermost members of the model's lists that have several streamed layers."""
     for child in module.children():
-        layers = _streamed(child)
-        if len(layers) < 2:
+        sizes = _sizes(child)
+        if len(sizes) < 2:
             continue
-        if isinstance(child, CONTAINERS) or not repeated or sum(layer._v[2] for layer in layers) > LARGEST_BLOCK:
+        if isinstance(child, CONTAINERS) or not repeated or sum(sizes.values()) > LARGEST_BLOCK:
             yield from blocks(child, repeated or isinstance(child, CONTAINERS))
         else:
             yield child
+
+
+def ranks(model: Module) -> dict[Module, int]:
+    """The order in which layers should stay resident, lowest first.
+
+    A transfer hides behind one block only, and a model's blocks take about equally long. So whatever the budget, each
+    block should have about the same number of bytes left to stream: the block with the most gives up a layer next.
+    """
+    order = {}
+    for block in blocks(model):
+        sizes = _sizes(block)
+        left = sum(sizes.values())
+        for layer in sorted(sizes, key=sizes.__getitem__):
+            order[layer] = sizes[layer] // 2 - left
+            left -= sizes[layer]
+    return order
 
 
 class Step:
@@ -41,7 +59,7 @@ class Step:
         self.spare_buffers: dict[Any, Any] = {}
 
     def open(self, block: Module, inputs: Any) -> None:
-        if self.block is not None or any(hasattr(layer, "_prefetch") for layer in _streamed(block)):
+        if self.block is not None or any(getattr(layer, "_prefetch", None) for layer in block.modules()):
             return  # the model's own code has a queue
         self.queue = comfy.model_prefetch.make_prefetch_queue([block], self.device, {"prefetch_dynamic_vbars": True})
         if self.queue is None:
@@ -74,14 +92,13 @@ class Step:
 
 def by_block(executor: Any, *args: Any, **kwargs: Any) -> Any:
     """A wrapper of `apply_model`."""
-    model = executor.class_obj
-    patcher = model.current_patcher
+    patcher = executor.class_obj.current_patcher
     if patcher is None or not patcher.is_dynamic() or torch.is_grad_enabled():
         return executor(*args, **kwargs)
     step = Step(patcher.load_device)
     with contextlib.ExitStack() as stack:
         stack.callback(step.end)
-        for block in blocks(model.diffusion_model):
+        for block in patcher.blocks():
             stack.enter_context(block.register_forward_pre_hook(step.open))
             stack.enter_context(block.register_forward_hook(step.close))
         return executor(*args, **kwargs)

@@ -3,7 +3,9 @@
 from collections import UserDict
 from typing import TYPE_CHECKING, Any
 
+import comfy.utils
 import torch
+from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor
 
 from comfy_nibble.ops import ggml, weights
@@ -43,15 +45,22 @@ class Reading(Host):
         self, key: str, device_to: Any = None, inplace_update: bool = False, return_weight: bool = False, **kwargs: Any
     ) -> Any:
         layer = self.owner(key)
+        if layer is None and key in self.backup:  # ComfyUI would patch the patched value again
+            if return_weight:
+                return self._patched(key, self.backup[key].weight, device_to)
+            comfy.utils.set_attr_param(self.model, key, self.backup[key].weight)
         if layer is None:
             return super().patch_weight_to_device(key, device_to, inplace_update, return_weight, **kwargs)
-        if not return_weight:
-            return None
-        stored, stack = getattr(layer, key.rpartition(".")[2]), self.patches.get(key, [])
-        weights.require_unchanged(weights.tensors_in([layer.home, stack]))
-        move: Any = weights.moved if stored is layer.weight else Tensor.to
-        values = weights.decoded(move(stored, device_to or stored.device), torch.float32)
-        return Merge(key, stack)(values.clone() if values is stored else values).to(stored.dtype)
+        return self._patched(key, getattr(layer, key.rpartition(".")[2]), device_to) if return_weight else None
+
+    def _patched(self, key: str, original: Any, device: torch.device | None) -> Tensor:
+        stack, device = self.patches.get(key, []), device or original.device
+        weights.require_unchanged(weights.tensors_in([original, stack]))
+        if isinstance(original, QuantizedTensor):
+            values = weights.decoded(weights.moved(original, device), torch.float32)
+        else:
+            values = original.to(device, torch.float32, copy=True)
+        return Merge(key, stack)(values).to(original.dtype)
 
     def get_key_patches(self, *args: Any, **kwargs: Any) -> Any:
         """A merged model keeps these tensors, so it gets the file's and not the device's."""

@@ -1,14 +1,17 @@
 """Device memory that a model needs beyond its weights."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from comfy_nibble.ops import ggml, patches, weights
+from comfy_nibble.kernels import gpu
+from comfy_nibble.ops import patches, weights
+from comfy_nibble.ops.layers import Linear
 from comfy_nibble.ops.patches import Patch
 from comfy_nibble.ops.stored import Stored
 
+TOKENS = 4096  # a typical call; what grows beyond it is in ComfyUI's own estimate for activations
 MERGE_COPIES = 3  # in float32: the weight, a patch's product, and that product scaled
 
 
@@ -17,20 +20,23 @@ class Needs(NamedTuple):
     scratch: int = 0  # during one layer's call
 
 
-def _decodes(layer: Stored, dtype: torch.dtype) -> bool:
+def _scratch(layer: Any, dtype: torch.dtype) -> int:
     if isinstance(layer, torch.nn.Embedding):
-        return False
-    if ggml.is_ggml(layer.weight):
-        return weights.FLOATS.get(layer.weight._params.qtype) != dtype
-    return bool(layer._full_precision_mm)
+        return 0
+    linear, rows = isinstance(layer, Linear), weights.matrix(layer.weight)
+    if linear and layer.runs_natively(layer.weight) and not layer._full_precision_mm:
+        return 0
+    if rows is not None and rows.format.name in weights.FLOATS:
+        return 0 if weights.FLOATS[rows.format.name] == dtype else int(layer.weight.numel()) * dtype.itemsize
+    if rows is not None and linear:
+        return gpu.scratch_bytes(TOKENS, rows.shape, dtype, layer.fast)
+    return int(layer.weight.numel()) // getattr(layer, "num_experts", 1) * dtype.itemsize
 
 
 def of(layer: Stored, stack: Sequence[Patch], bias_stack: Sequence[Patch], dtype: torch.dtype) -> Needs:
-    if stack and not patches.runs_beside(layer, stack):
-        bytes_each = dtype.itemsize + MERGE_COPIES * 4
-    else:
-        bytes_each = dtype.itemsize * _decodes(layer, dtype)
-    return Needs(patches.lasting_bytes(layer, stack, bias_stack, dtype), layer.weight.numel() * bytes_each)
+    merged = stack and not patches.runs_beside(layer, stack)
+    scratch = layer.weight.numel() * (dtype.itemsize + MERGE_COPIES * 4) if merged else _scratch(layer, dtype)
+    return Needs(patches.lasting_bytes(layer, stack, bias_stack, dtype), scratch)
 
 
 def together(layers: Sequence[Needs]) -> Needs:

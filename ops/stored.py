@@ -1,7 +1,7 @@
 """What our layers share: a weight that keeps its stored bytes, wherever it goes and whatever patches it."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import comfy.model_management
@@ -16,6 +16,22 @@ from comfy_nibble.ops.weights import parameter
 SMALL = 1 << 14  # fewer plain numbers than this are not worth keeping in the file
 
 
+@contextlib.contextmanager
+def functions(layer: Any, on_weight: Sequence[Any], on_bias: Sequence[Any]) -> Iterator[None]:
+    """For a while, ComfyUI's cast runs these instead of the layer's own. With none, it leaves the weight packed."""
+    own = layer.weight_function, layer.bias_function
+    vars(layer).update(weight_function=on_weight, bias_function=on_bias)
+    try:
+        yield
+    finally:
+        vars(layer).update(weight_function=own[0], bias_function=own[1])
+
+
+def is_paged(module: torch.nn.Module) -> bool:
+    """Whether DynamicVRAM has given the module an address range."""
+    return getattr(module, "_v", None) is not None
+
+
 class Stored(torch.nn.Module):
     """Mixed into one of ComfyUI's layers. If the weight is a plain tensor, the layer is left to ComfyUI."""
 
@@ -28,6 +44,7 @@ class Stored(torch.nn.Module):
     scale_names: tuple[str, ...] = ()
     streamed = False  # ComfyUI brings the weight to the device on each call
     held = False  # ComfyUI is deciding where layers go; the patcher moves them afterwards
+    comfy_force_forward = True  # newer hosts have fused routes that skip `forward`; they suit native formats only
     takes_branches = False
     # A patched layer has one entry of ours in `weight_function`, so that code that casts the weight itself sees the
     # patch. If there are branches, they stand for that entry, and `forward` runs them instead.
@@ -62,7 +79,7 @@ class Stored(torch.nn.Module):
         else:  # ComfyUI's loading code may hand over a float32 tensor that it made from a smaller one
             narrow = weights.file_of(weight) is None and weight.dtype.itemsize > dtype.itemsize
             weight = weights.in_place(weight.to(dtype) if narrow else weight, dtype)
-        self.weight, self.scale_names = parameter(weight), ()
+        self.weight, self.scale_names, self.comfy_force_forward = parameter(weight), (), True
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         for hook in self._load_state_dict_pre_hooks.values():
@@ -83,7 +100,7 @@ class Stored(torch.nn.Module):
         if self.weight.dtype != dtype:
             self.weight = parameter(self.weight.to(dtype))
         scales = {name: scale for name, scale in self.weight.state_dict("weight").items() if name != "weight"}
-        self.scale_names = tuple(scales)
+        self.scale_names, self.comfy_force_forward = tuple(scales), False
         vars(self).update(scales)
 
     def state_dict(self, *args: Any, destination: Any = None, prefix: str = "", **kwargs: Any) -> Any:
@@ -148,25 +165,17 @@ class Stored(torch.nn.Module):
     # ---- Running
 
     @contextlib.contextmanager
-    def unpatched(self, *lists: str) -> Iterator[None]:
-        """Hide these lists of functions from ComfyUI's cast, which would decode the weight for them."""
-        state = vars(self)
-        hidden = {name: state[name] for name in lists if state.get(name)}
-        state.update(dict.fromkeys(hidden, ()))
-        try:
-            yield
-        finally:
-            state.update(hidden)
-
-    @contextlib.contextmanager
     def fetched(self, x: Tensor) -> Iterator[tuple[Any, Tensor | None]]:
         """The weight, still packed, and the bias on x's device. The weight's memory is reused afterwards."""
-        with self.unpatched("weight_function"):
+        with functions(self, (), self.bias_function):
             weight, bias, token = comfy.ops.cast_bias_weight(
                 self, dtype=self.weight.dtype, device=x.device, bias_dtype=x.dtype, offloadable=True
             )
         try:
-            yield weight, bias
+            if not x.requires_grad:
+                yield weight, bias
+            else:  # the backward pass reads the weight again
+                yield weights.moved(weight, x.device, copy=True) if self.is_stored else weight.clone(), bias
         finally:
             comfy.ops.uncast_bias_weight(self, weight, bias, token)
 

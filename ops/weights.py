@@ -59,7 +59,9 @@ def multiply(x: Tensor, weight: Any, bias: Tensor | None, fast: bool) -> Tensor:
     """x [..., K] @ weight.T + bias, in x's dtype."""
     rows = matrix(weight)
     if rows is None:
-        return torch.nn.functional.linear(x, decoded(weight, x.dtype), bias)
+        return torch.nn.functional.linear(x, decoded(weight, x.dtype).to(x.device), bias)
+    if torch.compiler.is_compiling():  # a graph cannot use ComfyUI's streams, so it brings an offloaded weight itself
+        rows = Packed(rows.format, rows.blocks.to(x.device), rows.scale)
     dtype = FLOATS.get(rows.format.name)
     if dtype is None or (x.is_cpu and not dtype == x.dtype == torch.float32):
         return routes.linear(x, rows, bias, fast)
@@ -68,7 +70,8 @@ def multiply(x: Tensor, weight: Any, bias: Tensor | None, fast: bool) -> Tensor:
 
 def moved(weight: Any, device: torch.device, copy: bool = False) -> Any:
     """A quantized weight's `.to(device)`, which also works in another inference mode than the weight was made in."""
-    return QuantizedTensor(weight._qdata.to(device, copy=copy), weight._layout_cls, weight._params.to_device(device))
+    params = weight._params.to_device(device)
+    return QuantizedTensor(weight._qdata.to(device, copy=copy), weight._layout_cls, params.clone() if copy else params)
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:

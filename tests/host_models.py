@@ -1,8 +1,10 @@
 """A small Flux in a file with its dense twin, and every kind of patch, for the tests of the ops layer."""
 
 import json
+from types import SimpleNamespace
 
 import comfy.sd
+import pytest
 import safetensors.torch
 import torch
 from comfy.quant_ops import QUANT_ALGOS, QuantizedTensor
@@ -109,3 +111,16 @@ def assert_same(found, expected, tolerance=1e-5):
 def assert_differ(found, other):
     """A patch that did nothing would pass any comparison."""
     assert tiny_models.relative_error(found, other) > 1e-3
+
+
+@pytest.fixture(autouse=True)
+def as_in_a_node():
+    with torch.inference_mode():
+        yield
+
+
+@pytest.fixture(scope="module")
+def flux(tmp_path_factory):
+    path = tmp_path_factory.mktemp("flux") / "flux.gguf"
+    values = write_gguf(path)
+    return SimpleNamespace(path=path, size=path.stat().st_size, values=values)

@@ -32,10 +32,7 @@ from comfy_nibble.tests.host_models import (
 )
 
 
-@pytest.fixture(autouse=True)
-def as_in_a_node():
-    with torch.inference_mode():
-        yield
+as_in_a_node = host_models.as_in_a_node
 
 
 def scheduled(file):
@@ -143,7 +140,7 @@ def test_a_new_strength_moves_no_weight(twins, mode):
             assert gpu.streamed - start <= each_step + 32_768  # the one small dense layer
 
 
-@pytest.mark.parametrize("mode", ["cpu", "resident", "dynamic"])
+@pytest.mark.parametrize("mode", ["cpu", "resident", "novram", "dynamic"])
 def test_a_lora_that_widens_a_layer_comes_and_goes(twins, mode):
     wider = lora("diffusion_model.img_in", 128, 128, reshape_weight=torch.tensor([128, 128]))
     dense = patched(tiny_models.load_dense(twins.values), wider)
