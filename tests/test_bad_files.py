@@ -9,7 +9,7 @@ import torch
 from comfy_nibble.errors import ModelFileError
 from comfy_nibble.loaders.model import load_model
 from comfy_nibble.tests import bad_files, tiny_models
-from comfy_nibble.tests.test_server import base, call, wait_for  # noqa: F401
+from comfy_nibble.tests.server import wait_for
 
 NEXT_STEP = r"\. .*\b(download|use|update|rename|put|run|give|unpack|let|wait|choose)\b[^.]+"
 
@@ -92,12 +92,12 @@ def test_a_file_that_changes_after_loading_never_draws_something_else(good, expe
 
 
 @pytest.fixture(scope="module")
-def folder(base):  # noqa: F811
+def folder(base):
     (folder := base / "models" / "diffusion_models").mkdir(parents=True, exist_ok=True)
     return folder
 
 
-def queue(call, name, seed=0):  # noqa: F811
+def queue(call, name, seed=0):
     """Samples the model, and returns the error that the user sees, or None."""
     sampler = {"model": ["1", 0], "positive": ["2", 0], "negative": ["2", 0], "latent_image": ["3", 0], "seed": seed}
     sampler |= {"steps": 1, "cfg": 1, "sampler_name": "euler", "scheduler": "simple", "denoise": 1}
@@ -114,7 +114,7 @@ def queue(call, name, seed=0):  # noqa: F811
     return None if event == "execution_success" else details["exception_message"]
 
 
-def test_the_server_refuses_each_bad_file_and_goes_on(call, folder, good):  # noqa: F811
+def test_the_server_refuses_each_bad_file_and_goes_on(call, folder, good):
     for kind in bad_files.BAD:
         path = bad_files.write(kind, good, folder)
         assert_explains(queue(call, path.name), path, kind)
@@ -123,7 +123,7 @@ def test_the_server_refuses_each_bad_file_and_goes_on(call, folder, good):  # no
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs symbolic links, and a mapped file that can change")
-def test_the_server_loads_from_odd_paths_and_follows_a_download(call, folder, good, tmp_path):  # noqa: F811
+def test_the_server_loads_from_odd_paths_and_follows_a_download(call, folder, good, tmp_path):
     (subfolder := folder / "my módels").mkdir()
     (subfolder / "模型 é #1 (100%) [a].GGUF").symlink_to(target := good.write(tmp_path / "blob"))
     subfolder.chmod(0o555)
