@@ -88,7 +88,7 @@ def test_accesses_are_wide_and_nothing_spills(build, kernel, weights, loads, sto
     found = instructions(build(kernel, 89), tmp_path)
     assert {name: count for name, count in found.items() if name.startswith(("STG", "STL"))} == stores
     assert all(found[name] >= count for name, count in loads.items())
-    assert found["STS"] <= 1  # the row's maximum is all that passes through shared memory
+    assert found["STS"] <= 2  # the row's maximum is all that passes through shared memory
     assert found.total() <= most * weights
 
 

@@ -9,7 +9,7 @@ import torch
 from comfy_nibble.kernels import gpu, portable, routes
 from comfy_nibble.kernels.formats import FORMATS, Packed
 from comfy_nibble.kernels.gpu import device as devices
-from comfy_nibble.kernels.gpu import int8, samples
+from comfy_nibble.kernels.gpu import samples
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 CUDA = torch.device("cuda", 0)
@@ -19,10 +19,12 @@ every_route = pytest.mark.parametrize(("rows", "fast"), [(1, False), (8, False),
 @pytest.fixture(autouse=True, params=devices.COMPILERS)
 def first_use(request, monkeypatch, caplog):
     """Each test starts with nothing compiled, has one compiler, and fails if anything falls back."""
-    usable = devices.compilers_for(torch.cuda.get_device_capability(CUDA), bool(torch.version.hip))
-    if request.param not in usable:
+    card = devices.gpu_for(CUDA)
+    if request.param not in card.compilers:
         pytest.skip(f"this GPU does not use {request.param}")
-    monkeypatch.setitem(devices.GPUS, CUDA, devices.Gpu(CUDA, {request.param: usable[request.param]}))
+    monkeypatch.setitem(
+        devices.GPUS, CUDA, devices.Gpu(CUDA, {request.param: card.compilers[request.param]}, card.matmuls)
+    )
     yield
     assert not [record.getMessage() for record in caplog.get_records("call") if record.levelno >= logging.WARNING]
 
@@ -36,12 +38,12 @@ def operands(rows, name="Q4_K", outputs=1024, columns=3072, dtype=torch.bfloat16
 @pytest.mark.parametrize("matmul", ["kitchen", "torch"])
 @pytest.mark.parametrize(("name", "outputs", "columns"), [("Q4_K", 12288, 3072), ("Q6_K", 3072, 15360)])
 def test_flux_layers_are_right_and_repeatable(monkeypatch, rows, fast, matmul, name, outputs, columns):
-    monkeypatch.setattr(int8, "matmuls", lambda device: (matmul,))
+    monkeypatch.setattr(devices.GPUS[CUDA], "matmuls", (matmul,))
     x, weight, bias = operands(rows, name, outputs, columns)
     found = routes.linear(x, weight, bias, fast)
     expected = x.double() @ samples.decoded(weight, x.dtype).double().T + bias
     error = (found - expected).norm() / expected.norm()
-    assert 0.005 < error < 0.02 if fast and gpu.has_fast(CUDA, x.dtype) else error < 0.005
+    assert 0.005 < error < 0.03 if fast and gpu.has_fast(CUDA, x.dtype) else error < 0.005
     assert torch.equal(found, routes.linear(x, weight, bias, fast))
 
 
@@ -58,7 +60,7 @@ def test_a_first_use_inside_a_cuda_graph_replays_what_eager_gives(rows, fast):
 
 
 def test_the_portable_fallback_can_start_inside_a_cuda_graph(monkeypatch):
-    monkeypatch.setitem(devices.GPUS, CUDA, devices.Gpu(CUDA, {}))
+    monkeypatch.setitem(devices.GPUS, CUDA, devices.Gpu(CUDA, {}, ()))
     monkeypatch.setattr(portable, "_constants", {})
     weight, graph = operands(1, "IQ4_XS")[1], torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):

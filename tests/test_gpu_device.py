@@ -31,8 +31,7 @@ def good(monkeypatch):
 @pytest.fixture
 def install(monkeypatch):
     def with_compilers(**compilers):
-        monkeypatch.setitem(devices.GPUS, CPU, devices.Gpu(CPU, compilers))
-        monkeypatch.setattr(int8, "matmuls", lambda device: ("kitchen", "torch"))
+        monkeypatch.setitem(devices.GPUS, CPU, devices.Gpu(CPU, compilers, ("kitchen", "torch")))
         monkeypatch.setattr(int8, "_kitchen_linear", lambda: None)
         monkeypatch.setattr(int8, "MIN_OUTPUTS", 32)
         return devices.GPUS[CPU]
@@ -143,7 +142,7 @@ def test_scratch_stays_within_what_is_reported(install, good, rows, fast):
 def test_each_card_gets_what_the_manual_says(name, capability, compilers, matmuls):
     pytest.importorskip("triton")
     assert list(devices.compilers_for(capability, "AMD" in name)) == compilers.split()
-    assert list(int8.winning_matmuls(name, capability, "AMD" in name)) == matmuls.split()
+    assert list(devices.winning_matmuls(name, capability, "AMD" in name)) == matmuls.split()
 
 
 def test_without_triton_nvidia_gets_nvrtc(monkeypatch):

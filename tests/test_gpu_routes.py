@@ -34,8 +34,7 @@ def state(request):
             device, compiler = torch.device("cuda", 0), devices.COMPILERS[request.param]
         else:
             device, compiler = torch.device("cpu"), getattr(gpu_stand_ins, request.param)(patch)
-        patch.setitem(devices.GPUS, device, devices.Gpu(device, {request.param: compiler}))
-        patch.setattr(int8, "matmuls", lambda device: ("torch",))
+        patch.setitem(devices.GPUS, device, devices.Gpu(device, {request.param: compiler}, ("torch",)))
         patch.setattr(int8, "MIN_OUTPUTS", 32)
         patch.setattr(int8, "MIN_COLUMNS", 256)
         yield devices.GPUS[device]
@@ -181,7 +180,7 @@ def test_kitchens_matmul_takes_our_weight_and_survives_float16(state, monkeypatc
         monkeypatch.setattr(int8, "_kitchen_linear", lambda: int8_linear)
     elif not int8._kitchen_linear():
         pytest.skip("kitchen's compiled back end is off")
-    monkeypatch.setattr(int8, "matmuls", lambda device: ("kitchen",))
+    monkeypatch.setitem(devices.GPUS, state.device, devices.Gpu(state.device, state.compilers, ("kitchen",)))
     weight, x = samples.weight(Q4_K, 32, 512)._replace(scale=torch.tensor(2.0**-12)), hard_rows(torch.float16)
     assert 0.005 < row_error(linear(state, x, weight, fast=True), x, weight) < 0.04
 

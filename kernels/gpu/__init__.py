@@ -8,12 +8,11 @@ import torch
 from torch import Tensor
 
 from comfy_nibble.kernels import portable
-from comfy_nibble.kernels.formats import Packed
+from comfy_nibble.kernels.formats import PLAIN, Packed
 from comfy_nibble.kernels.gpu import int8
 from comfy_nibble.kernels.gpu.code import ALIGNMENT
 from comfy_nibble.kernels.gpu.device import Gpu, aligned, gpu_for
 from comfy_nibble.kernels.gpu.programs import MAX_STRIPS, STRIP, Decode, Dot
-from comfy_nibble.kernels.gpu.samples import PLAIN
 
 FEW_ROWS = 8
 

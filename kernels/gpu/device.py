@@ -1,4 +1,4 @@
-"""What each device has compiled and proved. Nothing here changes after a kernel's first use."""
+"""What each card may use, and what it has compiled and proved. Nothing here changes after a kernel's first use."""
 
 import importlib.util
 import logging
@@ -35,8 +35,8 @@ def aligned(tensor: Tensor) -> Tensor:
 
 
 class Gpu:
-    def __init__(self, device: torch.device, compilers: Mapping[str, Compiler]) -> None:
-        self.device, self.compilers = device, compilers
+    def __init__(self, device: torch.device, compilers: Mapping[str, Compiler], matmuls: tuple[str, ...]) -> None:
+        self.device, self.compilers, self.matmuls = device, compilers, matmuls
         self.proved: dict[Hashable, Run | None] = {}
         self._reported: set[tuple[str, type]] = set()
         self._lock = threading.RLock()
@@ -100,12 +100,22 @@ def compilers_for(capability: tuple[int, int], amd: bool) -> dict[str, Compiler]
     return {name: compiler for name, compiler in COMPILERS.items() if usable[name]}
 
 
+def winning_matmuls(name: str, capability: tuple[int, int], amd: bool) -> tuple[str, ...]:
+    """The INT8 matmuls that beat this card's 16-bit one, best first. docs/gpu.md gives the reasons."""
+    if amd:
+        return ("kitchen",) if capability[0] == 12 else ()
+    if capability == (7, 5):
+        return ("torch",) if "RTX" in name or name.endswith("T4") else ()
+    return {8: ("kitchen", "torch"), 9: ("kitchen",), 12: ("kitchen", "torch")}.get(capability[0], ())
+
+
 GPUS: dict[torch.device, Gpu] = {}
 
 
 def gpu_for(device: torch.device) -> Gpu:
     """`device` is a tensor's, so it has an index."""
     if device not in GPUS:
-        compilers = compilers_for(torch.cuda.get_device_capability(device), bool(torch.version.hip))
-        GPUS.setdefault(device, Gpu(device, compilers))
+        card = torch.cuda.get_device_capability(device), bool(torch.version.hip)
+        matmuls = winning_matmuls(torch.cuda.get_device_name(device), *card)
+        GPUS.setdefault(device, Gpu(device, compilers_for(*card), matmuls))
     return GPUS[device]

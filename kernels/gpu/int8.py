@@ -1,16 +1,15 @@
 """The fast route: blocks become rotated INT8 in one kernel, and tensor cores multiply them."""
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from comfy_nibble.kernels.formats import Packed
+from comfy_nibble.kernels.formats import PLAIN, Packed
 from comfy_nibble.kernels.gpu import samples
 from comfy_nibble.kernels.gpu.device import Gpu, Run
 from comfy_nibble.kernels.gpu.programs import GROUP, Rescale, Rotate
-from comfy_nibble.kernels.gpu.samples import PLAIN
 
 TILE = 32  # cuBLASLt refuses some INT8 shapes that are no multiple of this
 MIN_OUTPUTS, MIN_COLUMNS = 512, 1024  # below these, quantizing and rescaling cost more than the matmul saves
@@ -22,21 +21,6 @@ SUMS_BYTES = 128 << 20  # of int32 at a time
 def fits(rows: int, outputs: int, columns: int) -> bool:
     large = rows >= TILE and outputs >= MIN_OUTPUTS and MIN_COLUMNS <= columns <= MAX_COLUMNS
     return large and not outputs % TILE and not columns % GROUP
-
-
-def winning_matmuls(name: str, capability: tuple[int, int], amd: bool) -> tuple[str, ...]:
-    """The INT8 matmuls that beat this card's 16-bit one, best first. docs/gpu.md gives the reasons."""
-    if amd:
-        return ("kitchen",) if capability[0] == 12 else ()
-    if capability == (7, 5):
-        return ("torch",) if "RTX" in name or name.endswith("T4") else ()
-    return {8: ("kitchen", "torch"), 9: ("kitchen",), 12: ("kitchen", "torch")}.get(capability[0], ())
-
-
-@cache
-def matmuls(device: torch.device) -> tuple[str, ...]:
-    card = torch.cuda.get_device_properties(device)
-    return winning_matmuls(card.name, (card.major, card.minor), bool(torch.version.hip))
 
 
 def _kitchen_linear() -> Run | None:
@@ -93,7 +77,7 @@ def matmul_for(gpu: Gpu, dtype: torch.dtype, columns: int, biased: bool) -> Run 
         return rotate and rescale and _checked(gpu, partial(_by_torch, rotate, rescale), *key)
 
     candidates: dict[str, Callable[[], Run | None]] = {"kitchen": kitchen, "torch": own}
-    return gpu.prove(key, "the INT8 matmul", {name: candidates[name] for name in matmuls(gpu.device)})
+    return gpu.prove(key, "the INT8 matmul", {name: candidates[name] for name in gpu.matmuls})
 
 
 def linear(gpu: Gpu, x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor | None:

@@ -12,10 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from comfy_nibble.kernels.formats import Format, Packed
+from comfy_nibble.kernels.formats import PLAIN, Format, Packed
 from comfy_nibble.kernels.gpu import samples
 from comfy_nibble.kernels.gpu.code import ALIGNMENT, WARP, Code, Launch, Value
-from comfy_nibble.kernels.gpu.samples import PLAIN
 from comfy_nibble.kernels.gpu.strips import decode_strip
 
 STRIP = 16  # weights that a thread multiplies or rotates at a time

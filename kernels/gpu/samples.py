@@ -7,9 +7,7 @@ import torch
 from torch import Tensor
 
 from comfy_nibble.kernels import portable
-from comfy_nibble.kernels.formats import FORMATS, Format, Packed
-
-PLAIN = {torch.float32: FORMATS["F32"], torch.float16: FORMATS["F16"], torch.bfloat16: FORMATS["BF16"]}
+from comfy_nibble.kernels.formats import Format, Packed
 
 
 def decoded(weight: Packed, dtype: torch.dtype = torch.float32) -> Tensor:
