@@ -133,8 +133,12 @@ def linear(x: Tensor, weight: Packed, bias: Tensor | None, fast: bool) -> Tensor
 
 def add_low_rank(y: Tensor, x: Tensor, down: Tensor, up: Tensor) -> None:
     units = _exact_unit(x.dtype, down.shape[1]), _exact_unit(x.dtype, up.shape[1])
-    if units[0] is None or units[1] is None or len(x) <= MAX_DOT_TOKENS:
+    if units[0] is None or units[1] is None:
         return portable.add_low_rank(y, x, down, up)
     hidden = x.new_empty((len(x), len(down)))
-    _multiply(units[0], x, Packed(PLAIN[x.dtype], down.view(torch.uint8)), None, hidden)
+    narrowing = Packed(PLAIN[x.dtype], down.view(torch.uint8))
+    if len(x) <= MAX_DOT_TOKENS:
+        hidden = linear(x.contiguous(), narrowing, None, False)
+    else:
+        _multiply(units[0], x, narrowing, None, hidden)
     _multiply(units[1], hidden, Packed(PLAIN[x.dtype], up.view(torch.uint8)), y, y)
