@@ -3,13 +3,16 @@
 These are the figures against which the rules in docs/gpu.md are to be checked.
 """
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from comfy_nibble.kernels import gpu
+from comfy_nibble.kernels.encode import encode
 from comfy_nibble.kernels.formats import FORMATS, Packed
+from comfy_nibble.kernels.gpu import samples
 from comfy_nibble.kernels.gpu.device import GPUS, Gpu, gpu_for
 from comfy_nibble.measure import layers, meters
 
@@ -32,9 +35,30 @@ def _states(card: Gpu) -> dict[str, Gpu]:
     return states
 
 
+def _by_rows(values: Tensor, largest: int, rounded: Callable[[Tensor], Tensor]) -> Tensor:
+    step = values.abs().amax(1, keepdim=True) / largest
+    return rounded(values / step).float() * step.float()
+
+
+def print_errors() -> None:
+    """Arithmetic alone, so it needs no GPU."""
+    kinds: dict[str, Callable[[Tensor], Tensor]] = {
+        "rotated INT8": lambda t: _by_rows(samples.rotated(t), 127, torch.round),
+        "FP8": lambda t: _by_rows(t, 448, lambda scaled: scaled.to(torch.float8_e4m3fn)),
+    }
+    x, dense = layers.noise(1152, 3072).split([128, 1024])
+    print("Output error as a multiple of the format's own; auto allows 1.05.")
+    for name in ("Q3_K", "Q4_0", "Q4_K", "Q5_K", "Q6_K"):
+        weight = samples.decoded(Packed(FORMATS[name], encode(dense, FORMATS[name])))
+        own = (x @ (weight - dense).T).norm()
+        errors = {kind: (cast(x) @ cast(weight).T - x @ dense.T).norm() / own for kind, cast in kinds.items()}
+        print(name, ", ".join(f"{kind} {error:.2f}" for kind, error in errors.items()))
+
+
 def main() -> None:
+    print_errors()
     if not torch.cuda.is_available():
-        print("Not measured: there is no GPU.")
+        print("Speeds are not measured: there is no GPU.")
         return
     device = torch.device("cuda", torch.cuda.current_device())
     card, one = gpu_for(device), torch.ones((), device=device)

@@ -90,6 +90,13 @@ CUresult cuDeviceGet(CUdevice* device, int ordinal) { *device = 7; return need(o
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) { *context = primary; return need(device == 7); }
 CUresult cuCtxPushCurrent(CUcontext context) { return need(context == primary && ++depth == 1); }
 CUresult cuCtxPopCurrent(CUcontext* context) { *context = primary; return need(--depth == 0); }
+static CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+extern "C" int is_relaxed() { return capture_mode == CU_STREAM_CAPTURE_MODE_RELAXED; }
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
+    const auto before = capture_mode;
+    capture_mode = *mode, *mode = before;
+    return CUDA_SUCCESS;
+}
 CUresult cuModuleLoadData(CUmodule* module, const void* image) {
     return need(depth && (*module = (CUmodule)dlopen((const char*)image, RTLD_NOW)));
 }

@@ -2,6 +2,7 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -122,27 +123,50 @@ def test_scratch_stays_within_what_is_reported(install, good, rows, fast):
     assert held[-1] == out.nbytes and held.max() - out.nbytes <= gpu.scratch_bytes(rows, weight.shape, x.dtype, fast)
 
 
-@pytest.mark.parametrize(
-    ("name", "capability", "compilers", "matmuls"),
-    [
-        ("NVIDIA GeForce GTX 1080", (6, 1), "NVRTC", ""),
-        ("NVIDIA GeForce GTX 1660 SUPER", (7, 5), "NVRTC", ""),
-        ("NVIDIA T400", (7, 5), "NVRTC", ""),
-        ("Tesla T4", (7, 5), "NVRTC", "torch"),
-        ("NVIDIA GeForce RTX 2060", (7, 5), "NVRTC", "torch"),
-        ("NVIDIA GeForce RTX 3060", (8, 6), "Triton NVRTC", "kitchen torch"),
-        ("NVIDIA H100 80GB HBM3", (9, 0), "Triton NVRTC", "kitchen"),
-        ("NVIDIA B200", (10, 0), "Triton NVRTC", ""),
-        ("NVIDIA GeForce RTX 5090", (12, 0), "Triton NVRTC", "kitchen torch"),
-        ("AMD Instinct MI300X", (9, 4), "Triton", ""),
-        ("AMD Radeon RX 7900 XTX", (11, 0), "Triton", ""),
-        ("AMD Radeon RX 9070 XT", (12, 0), "Triton", "kitchen"),
-    ],
-)
-def test_each_card_gets_what_the_manual_says(name, capability, compilers, matmuls):
+CARDS = """
+GeForce GTX 1080      |  61 | NVRTC        |
+GeForce GTX 1660 Ti   |  75 | NVRTC        |
+NVIDIA T400           |  75 | NVRTC        |
+Tesla T4              |  75 | NVRTC        | torch
+GeForce RTX 2060      |  75 | NVRTC        | torch
+GeForce RTX 3060      |  86 | Triton NVRTC | kitchen torch
+H100 80GB HBM3        |  90 | Triton NVRTC | kitchen
+B200                  | 100 | Triton NVRTC |
+GeForce RTX 5090      | 120 | Triton NVRTC | kitchen torch
+AMD Instinct MI300X   |  94 | Triton       |
+AMD Radeon RX 7900 XT | 110 | Triton       |
+AMD Radeon RX 9070 XT | 120 | Triton       | kitchen
+"""
+
+
+@pytest.mark.parametrize("line", CARDS.strip().splitlines(), ids=lambda line: line.split("|")[0].strip())
+def test_each_card_gets_what_the_manual_says(line, monkeypatch):
     pytest.importorskip("triton")
-    assert list(devices.compilers_for(capability, "AMD" in name)) == compilers.split()
-    assert list(devices.winning_matmuls(name, capability, "AMD" in name)) == matmuls.split()
+    name, capability, compilers, matmuls = map(str.strip, line.split("|"))
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: name)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: divmod(int(capability), 10))
+    monkeypatch.setattr(torch.version, "hip", "7.1" if "AMD" in name else None)
+    monkeypatch.setattr(devices, "GPUS", {})
+    card = devices.gpu_for(torch.device("cuda", 0))
+    assert (list(card.compilers), list(card.matmuls)) == (compilers.split(), matmuls.split())
+
+
+def test_the_capture_mode_is_relaxed_for_a_first_use_and_then_restored(good, monkeypatch):
+    ring, current = iter(["recording", "side"]), ["recording"]
+
+    @contextmanager
+    def switch_to(stream):
+        current.append(stream)
+        yield
+        current.pop()
+
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    monkeypatch.setattr(torch.cuda, "Stream", lambda device, priority: next(ring))
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: current[-1])
+    monkeypatch.setattr(torch.cuda, "stream", switch_to)
+    with driver.outside_capture(torch.device("cuda", 0)):
+        assert driver.library().is_relaxed() and current[-1] == "side"
+    assert not driver.library().is_relaxed() and current == ["recording"]
 
 
 def test_without_triton_nvidia_gets_nvrtc(monkeypatch):
