@@ -59,7 +59,7 @@ def ddpm_cifar() -> Subject:
 
     model, times = ddpm.published(), torch.arange(50, 1000, 120)
     kept = (1 - torch.linspace(1e-4, 0.02, 1000)).cumprod(0)[times].view(-1, 1, 1, 1)
-    noisy = kept.sqrt() * pictures() + (1 - kept).sqrt() * noise(8, 3, 32, 32)
+    noisy = kept.sqrt() * pictures() + (1 - kept).sqrt() * noise(8, 3, 32, 32, seed=3)
     return model, lambda: model(noisy, times).sample
 
 
@@ -81,7 +81,7 @@ def outliers_in_float16() -> Subject:
     """One Gaussian layer, with 8 input channels 50 times the rest and close to float16's largest number."""
     model = torch.nn.Sequential(torch.nn.Linear(3072, 1024, bias=False))
     model.load_state_dict({"0.weight": noise(1024, 3072) / 200})
-    x = noise(512, 3072).flip(0)
+    x = noise(512, 3072, seed=2)
     x[:, ::384] *= 50
     x *= 60000 / x.abs().max()
     return model.half(), lambda: model(x.half()).float()

@@ -8,8 +8,40 @@ import torch
 from comfy_nibble.benchmarks.targets import at_least
 from comfy_nibble.kernels import routes
 from comfy_nibble.kernels.encode import ENCODABLE
-from comfy_nibble.kernels.formats import FORMATS, PLAIN
+from comfy_nibble.kernels.formats import FORMATS, PLAIN, Packed
 from comfy_nibble.measure import layers, meters, peer
+
+
+TILE_ROWS = 128
+
+
+def decode_in_tiles(weight: Packed, dtype: torch.dtype) -> None:
+    """As a matmul consumes a weight: never written out to main memory."""
+    for blocks in weight.blocks.split(TILE_ROWS):
+        routes.decode(weight._replace(blocks=blocks), dtype)
+
+
+def report(name: str, dtype: torch.dtype, device: torch.device) -> None:
+    weight = layers.random_weight(FORMATS[name], 3072, 12288, device)
+    dense, goal = routes.decode(weight, dtype), 15 if name == "Q4_K" else 4
+    decoders = {
+        "best": peer.decode,
+        "default": partial(peer.ported, in_float16=True),
+        "ours": routes.decode,
+        "tiles": decode_in_tiles,
+        "portable": peer.portable_decode,
+    }
+    runs = {label: partial(decode, weight, dtype) for label, decode in decoders.items()}
+    t = meters.seconds({**runs, "copy": dense.clone, "fill": partial(dense.fill_, 0.1)}, device, 4)
+    best = min(t["best"], t["default"])
+    line = f"{name:7}{dtype!s:15} {at_least(best / t['ours'], goal)} the peer at its best setting"
+    line += f", {t['default'] / t['ours']:.1f}x at its default; portable {at_least(best / t['portable'], 1)}"
+    if device.type == "cpu":
+        line += f"; in tiles {best / t['tiles']:.1f}x; only filling the result would be {best / t['fill']:.1f}x"
+    else:
+        moved = (dense.nbytes + weight.blocks.nbytes) / (2 * dense.nbytes)
+        line += f"; {at_least(moved * t['copy'] / t['ours'], 0.8)} copy bandwidth; {t['ours'] * 1e6:.0f} us"
+    print(line, flush=True)
 
 
 def main() -> None:
@@ -23,18 +55,7 @@ def main() -> None:
     known = [name for name in peer.ported_decoders() if name in ENCODABLE and FORMATS[name] not in PLAIN.values()]
     for dtype in (getattr(torch, name) for name in options.dtypes):
         for name in options.types or known:
-            weight = layers.random_weight(FORMATS[name], 3072, 12288, device)
-            source = routes.decode(weight, dtype)
-            decoders = {"peer": peer.decode, "ours": routes.decode, "portable": peer.portable_decode}
-            runs = {label: partial(decode, weight, dtype) for label, decode in decoders.items()}
-            t = meters.seconds({**runs, "copy": source.clone, "fill": source.zero_}, device, 4)
-            bandwidth = (source.nbytes + weight.blocks.nbytes) / t["ours"] / (2 * source.nbytes / t["copy"])
-            print(
-                f"{name:7}{dtype!s:15} against the peer {at_least(t['peer'] / t['ours'], 15 if name == 'Q4_K' else 4)},"
-                f" portable {at_least(t['peer'] / t['portable'], 1)}; against writing zeros {t['fill'] / t['ours']:.2f}x;"
-                f" of copy bandwidth {at_least(bandwidth, 0.8 if device.type == 'cuda' else None)}",
-                flush=True,
-            )
+            report(name, dtype, device)
 
 
 if __name__ == "__main__":

@@ -23,8 +23,8 @@ class Result:
     error: float  # relative RMS, against the decoded weight in float32
 
 
-def noise(*shape: int) -> Tensor:
-    return torch.randn(shape, generator=torch.Generator().manual_seed(0))
+def noise(*shape: int, seed: int = 1) -> Tensor:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
 
 def random_weight(fmt: Format, outputs: int, columns: int, device: torch.device) -> Packed:
@@ -35,7 +35,7 @@ def random_weight(fmt: Format, outputs: int, columns: int, device: torch.device)
 
 def compare(weight: Packed, tokens: int, dtype: torch.dtype, rounds: int = 5) -> dict[str, Result]:
     device = weight.blocks.device
-    x, dense = noise(tokens, weight.shape[1]).to(device, dtype), routes.decode(weight, dtype)
+    x, dense = noise(tokens, weight.shape[1], seed=2).to(device, dtype), routes.decode(weight, dtype)
     runs: dict[str, Callable[[], Tensor]] = {
         "dense": lambda: F.linear(x, dense),
         PEER: lambda: F.linear(x, peer.decode(weight, dtype)),

@@ -26,7 +26,7 @@ def ported_decoders() -> dict[str, Any]:
     return {kind.name: decoder for kind, decoder in dequantize_functions.items()}
 
 
-def _ported(weight: Packed, dtype: torch.dtype, in_float16: bool) -> Tensor:
+def ported(weight: Packed, dtype: torch.dtype, in_float16: bool) -> Tensor:
     fmt = weight.format
     blocks = weight.blocks.view(-1, fmt.block_bytes)
     values: Tensor = ported_decoders()[fmt.name](
@@ -47,7 +47,7 @@ def decode(weight: Packed, dtype: torch.dtype) -> Tensor:
         return portable_decode(weight, dtype)
     key = (weight.format, dtype, weight.blocks.device)
     if key not in _fastest:
-        settings = {"default": partial(_ported, in_float16=True), "target": partial(_ported, in_float16=False)}
+        settings = {"default": partial(ported, in_float16=True), "target": partial(ported, in_float16=False)}
         times = seconds({name: partial(run, weight, dtype) for name, run in settings.items()}, weight.blocks.device, 3)
         _fastest[key] = settings[min(times, key=times.__getitem__)]
     return _fastest[key](weight, dtype)

@@ -162,15 +162,17 @@ def product(unit: Unit, dtype: str, vectors: int) -> int:
                 token, row, live = first_token + t, first_row + r, (tokens - t).at_most(TILE_TOKENS)
                 x = given.x + chunk * given.x_chunk_stride + token * given.x_stride
                 upcoming = x + (r // panel_rows + TILE_TOKENS) * given.x_stride
-                tile = sums + (t * given.task_rows + r * TILE_TOKENS) * 4
+                tile = (sums + (t * given.task_rows + r * TILE_TOKENS) * 4).where(given.columns > unit.chunk, sums)
                 facts = given.facts + (chunk * given.tokens + token) * 8
                 panel, scales = panels + r * unit.chunk_bytes, row_scales + r * 4
-                f.call(
-                    _tile(unit, vectors), panel, words, x, given.x_stride, live, tile, column, scales, facts, upcoming
-                )
-                with f.when(column + count + 1 > given.columns):
+                out, is_last = given.out + token * given.out_stride + row * size, column + count + 1 > given.columns
+                with f.when(is_last), f.range(0, live) as i:
+                    for line in range(0, panel_rows * size, 64):
+                        (out + i * given.out_stride + line).prefetch(2)
+                operands = (panel, words, x, given.x_stride, live)
+                f.call(_tile(unit, vectors), *operands, tile, column, scales, facts, upcoming)
+                with f.when(is_last):
                     addend = (given.addend + token * given.addend_stride + row * size).where(given.addend > 0, 0)
-                    out = given.out + token * given.out_stride + row * size
                     finisher = _finisher(dtype, vectors)
                     f.call(finisher, tile, live, rows - r, addend, given.addend_stride, out, given.out_stride)
     return f.compile()

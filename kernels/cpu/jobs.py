@@ -3,7 +3,7 @@
 import ctypes
 from array import array
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from types import SimpleNamespace
 from typing import Any
@@ -42,10 +42,14 @@ def _call(_: Any, kernel: Any, job: Any, scratch: Any) -> Any:
     return numba.void(numba.int64, numba.int64, numba.int64), emit
 
 
-@numba.njit(parallel=True, nogil=True, cache=True)  # the kernel comes by address, so this is compiled once for all
+@numba.njit(parallel=True, nogil=True)  # the kernel comes by address, so this is compiled once for all
 def _on_all_threads(kernel: int, job: int, scratch: int, scratch_bytes: int, workers: int) -> None:
     for worker in numba.prange(workers):
         _call(kernel, job, scratch + numba.int64(worker) * scratch_bytes)
+
+
+with suppress(RuntimeError):  # no folder can be written to
+    _on_all_threads.enable_caching()
 
 
 @cache

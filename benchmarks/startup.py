@@ -1,0 +1,56 @@
+"""What the first sampling run of a process spends on importing numba and compiling, with and without its cache."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+
+from comfy_nibble.benchmarks.targets import at_most
+from comfy_nibble.commands import comfyui
+
+TYPES = {"qkv": "Q5_K", "mlp.2": "Q6_K"}  # and Q4_K: the three of a Q4_K_M file
+
+
+def first_run_less_second(path: Path) -> float:
+    from comfy_nibble.loaders.model import load_model
+    from comfy_nibble.tests import tiny_models
+
+    def seconds(model: object) -> float:
+        start = time.perf_counter()
+        tiny_models.sample(model, tiny_models.conditioning("flux", tokens=77), tiny_models.latent("flux", 32), steps=1)
+        return time.perf_counter() - start
+
+    seconds(tiny_models.load_dense(tiny_models.state_dict("flux")))  # ComfyUI's and torch's own first-use costs
+    start, model = time.perf_counter(), load_model(path)
+    return time.perf_counter() - start + seconds(model) - seconds(model)
+
+
+def main() -> None:
+    comfyui.make_importable()
+    if sys.argv[1:]:
+        with torch.inference_mode():
+            print(first_run_less_second(Path(sys.argv[1])))
+        return
+    from comfy_nibble.tests import gguf_files, tiny_models
+
+    def choose(name: str, weight: torch.Tensor) -> str:
+        qtype = next((qtype for part, qtype in TYPES.items() if part in name), "Q4_K")
+        return str(gguf_files.matrices_as(qtype)(name, weight))
+
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "flux.gguf")
+        gguf_files.write(path, tiny_models.state_dict("flux"), choose)
+        runner = Path(__file__).parents[1] / "scripts" / "run_module.py"
+        caches = {"NUMBA_CACHE_DIR": folder, "TRITON_CACHE_DIR": folder}
+        for label, goal in (("first run after an install", 5), ("later starts", 3)):
+            command = [sys.executable, str(runner), "comfy_nibble.benchmarks.startup", str(path)]
+            output = subprocess.run(command, env=os.environ | caches, check=True, stdout=subprocess.PIPE, text=True)
+            print(f"{label}: {at_most(float(output.stdout.split()[-1]), goal, ' s')}")
+
+
+if __name__ == "__main__":
+    main()
