@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import logging
 import platform
 import struct
 import tempfile
@@ -25,7 +26,6 @@ from comfy_nibble.measure import meters
 from comfy_nibble.tests import bad_files, raw_gguf, tiny_models
 
 TOKENS = 250_000
-FLUX_OF_4_GB = {"hidden": 3072, "depth": 11, "single": 24, "context": 4096}
 
 
 def private_bytes() -> int:
@@ -85,7 +85,7 @@ def vocabulary(path: Path) -> None:
 
 def large_model(path: Path) -> None:
     with torch.device("meta"):
-        weights = tiny_models.state_dict("flux", **FLUX_OF_4_GB)
+        weights = tiny_models.state_dict("flux", hidden=3072, depth=11, single=24, context=4096)
     writer = gguf.GGUFWriter(path, "flux")
     for name, weight in weights.items():
         kind = gguf.GGMLQuantizationType["F32" if weight.ndim < 2 else "Q4_K" if "_blocks." in name else "F16"]
@@ -141,6 +141,7 @@ def refusals(folder: Path) -> None:
 
 
 def main() -> None:
+    logging.disable(logging.WARNING)  # ComfyUI lists the bad files' keys
     print(meters.describe(torch.device("cpu")))
     with tempfile.TemporaryDirectory() as name, torch.inference_mode():
         large_model(Path(name) / "flux.gguf")

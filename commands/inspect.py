@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import sys
 from pathlib import Path
 
 from comfy_nibble.errors import NibbleError
@@ -18,8 +17,6 @@ def run(args: argparse.Namespace) -> None:
     from comfy_nibble.loaders import files, report
 
     found = report.describe(files.open_model_file(args.file), args.verify)
-    text = json.dumps(found, indent=2) if args.json else report.as_text(found)
-    # A pipe on Windows cannot encode most letters.
-    print(text.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))
+    print(json.dumps(found, indent=2) if args.json else report.as_text(found))
     if found["problems"]:
         raise NibbleError("\n".join(found["problems"]))

@@ -8,7 +8,6 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable
-from dataclasses import replace
 
 from comfy_nibble.errors import ModelFileError
 from comfy_nibble.loaders import files, stored
@@ -39,7 +38,7 @@ def _prefix(names: Collection[str]) -> str:
 
 def with_true_ranks(tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
     """Undoes ggml's limits: at most four dimensions, of which leading ones of size 1 are not written."""
-    return {name: replace(tensor, shape=_true_shape(name, tensors)) for name, tensor in tensors.items()}
+    return {name: tensor.reshaped(_true_shape(name, tensors)) for name, tensor in tensors.items()}
 
 
 def _true_shape(name: str, tensors: dict[str, StoredTensor]) -> tuple[int, ...]:
@@ -89,9 +88,10 @@ def missing_parts(given: Collection[str], used: Collection[str] = ()) -> list[st
         for number in range(max(numbers))
         if number not in numbers
     ]
-    layers = {name.rpartition(".")[0] for name in given if not name.endswith(".bias")}
+    layers = {name.rpartition(".")[0] for name in given if name.endswith((".weight", ".weight_v", ".scale", ".gamma"))}
     alone = (name.removesuffix(".bias") for name in given if name.endswith(".bias") and name not in used)
-    return missing + [f"{layer}.weight" for layer in alone if layer not in layers]
+    # A numbered member of a sequence may be an activation that has only a bias.
+    return missing + [f"{layer}.weight" for layer in alone if layer not in layers and not layer[-1:].isdigit()]
 
 
 def _block_numbers(names: Iterable[str]) -> dict[str, set[int]]:

@@ -3,7 +3,7 @@
 ComfyUI's converter writes into dense buffers. So it is run on the rows' numbers, and the blocks follow them.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import comfy.model_detection
@@ -25,33 +25,43 @@ class _MarkUnfilled(TorchFunctionMode):
         return result.fill_(_UNFILLED) if func in (torch.empty, torch.empty_like) else result
 
 
-def translated(file: ModelFile, weights: dict[str, Tensor]) -> dict[str, Tensor] | None:
-    """The state dict under ComfyUI's names, or None if this is no family that it translates."""
-    names = [name for name in weights if name.rpartition(".")[2] not in scales.COMPANIONS]
-    left = {name: (index << 32) + torch.arange(_rows(weights[name])) for index, name in enumerate(names)}
+def row_sources(file: ModelFile, sizes: Mapping[str, Sequence[int]]) -> dict[str, list[tuple[str, Tensor]]]:
+    """For each of ComfyUI's names, the (tensor's name, its rows) that make it up. Empty for any other family."""
+    names = list(sizes)
+    left = {name: (index << 32) + torch.arange((*sizes[name], 1)[0]) for index, name in enumerate(names)}
     with _MarkUnfilled():
         targets = comfy.model_detection.convert_diffusers_mmdit(left, "")
     if not targets:
-        return None
+        return {}
     absent = dialects.missing_parts(names, set(names) - set(left))
     if absent := absent + [f"a part of {target}" for target, rows in targets.items() if (rows == _UNFILLED).any()]:
         raise diagnosis.missing(file, absent)
-    weights, renamed = dict(weights), {}
+    found = {}
     for target, numbers in targets.items():
         sources, counts = (numbers >> 32).unique_consecutive(return_counts=True)
         runs = (numbers & 0xFFFFFFFF).split(counts.tolist())
-        pieces = [(names[source], rows) for source, rows in zip(sources.tolist(), runs, strict=True)]
-        if len(pieces) == 1 and pieces[0][1].equal(torch.arange(len(numbers))):
+        found[target] = [(names[source], rows) for source, rows in zip(sources.tolist(), runs, strict=True)]
+    return found
+
+
+def is_renamed(pieces: Sequence[tuple[str, Tensor]]) -> bool:
+    """Whether the pieces are one tensor's rows in their own order."""
+    return len(pieces) == 1 and pieces[0][1].equal(torch.arange(len(pieces[0][1])))
+
+
+def translated(file: ModelFile, weights: dict[str, Tensor]) -> dict[str, Tensor] | None:
+    """The state dict under ComfyUI's names, or None if this is no family that it translates."""
+    sizes = {name: t.shape for name, t in weights.items() if name.rpartition(".")[2] not in scales.COMPANIONS}
+    weights = dict(weights)
+    renamed: dict[str, Tensor] = {}
+    for target, pieces in row_sources(file, sizes).items():
+        if is_renamed(pieces):
             renamed |= _moved(weights, pieces[0][0], target)
         elif pieces:
             renamed[target] = shapes.gathered([(_unscaled(file, weights, name), rows) for name, rows in pieces])
         else:
             renamed[target] = weights[target]  # an empty tensor, whose name is a flag
-    return renamed
-
-
-def _rows(tensor: Tensor) -> int:
-    return tensor.shape[0] if tensor.ndim else 1
+    return renamed or None
 
 
 def _moved(weights: dict[str, Tensor], source: str, target: str) -> dict[str, Tensor]:

@@ -30,7 +30,7 @@ _IMPOSTORS = {
 
 def open_model_file(path: str | os.PathLike[str]) -> ModelFile:
     """`path` is a file, any part of a split model, a safetensors index, or a folder that holds one model."""
-    path = Path(path)
+    path = path if isinstance(path, Path) else Path(path)  # the cache holds an entry while its own Path object lives
     entry = _only_model(path) if os.path.isdir(path) else path
     if _INDEX.fullmatch(entry.name):
         file = _indexed(entry)
@@ -108,8 +108,8 @@ def _whole_gguf(file: ModelFile) -> ModelFile:
         claims = [(part.metadata.get("split.no"), part.metadata.get("split.tensors.count")) for part in files]
         if claims != [(number, len(file.tensors)) for number in range(count)]:
             raise ModelFileError(path, "and the parts beside it are not from one model. Download all of them again.")
-    shapes = {name: gguf_file.logical_shape(tensor, file.metadata) for name, tensor in file.tensors.items()}
-    return replace(file, tensors={name: replace(tensor, shape=shapes[name]) for name, tensor in file.tensors.items()})
+    tensors = {name: t.reshaped(gguf_file.logical_shape(t, file.metadata)) for name, t in file.tensors.items()}
+    return replace(file, tensors=tensors)
 
 
 def _whole_safetensors(file: ModelFile) -> ModelFile:

@@ -20,6 +20,7 @@ TYPE_NAMES = {24: "I8", 25: "I16", 26: "I32", 27: "I64", 28: "F64"} | {
     fmt.type_id: name for name, fmt in FORMATS.items() if fmt.type_id is not None
 }
 
+_FIRST_DISPUTED_ID = 40  # forks gave these ids to blocks of their own, which only their size gives away
 _STRING, _ARRAY = 8, 9
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 
@@ -143,15 +144,26 @@ def read(part: MappedFile) -> ModelFile:
     for name, shape, type_id, offset in rows:
         if offset % alignment:
             raise damaged(part.path, f"the data of {name!r} is not aligned to {alignment} bytes")
-        kind = TYPE_NAMES.get(type_id, f"id {type_id}")
+        kind = TYPE_NAMES.get(type_id, "")
         size = _size(part, name, kind, shape)
-        if size is None:  # it can still be listed, and may never be needed
-            following = bisect_right(offsets, offset)
-            size = max((offsets[following] if following < len(offsets) else len(part) - start) - offset, 1)
+        following = bisect_right(offsets, offset)
+        room = offsets[following] - offset if following < len(offsets) else None
+        if size is None or (type_id >= _FIRST_DISPUTED_ID and size and room and room >= size + alignment):
+            kind, size = f"id {type_id}", room or max(len(part) - start - offset, 1)  # it may never be needed
         tensors.append(StoredTensor(name, kind, shape, part, start + offset, size))
     named = stored.by_name(part.path, tensors)
     stored.check_extents(part, tensors)
     return ModelFile(part.path, "GGUF", metadata, named, (part,))
+
+
+def entries(part: MappedFile) -> dict[str, bytes]:
+    """Each key's type and value as the header has them, for copying. `read` has checked the header."""
+    cursor, found = _Cursor(part, len(MAGIC)), {}
+    for _ in range(cursor.numbers("IQQ")[2]):
+        key, start = cursor.string(), cursor.at
+        cursor.value()
+        found[key] = part.data[start : cursor.at]
+    return found
 
 
 def logical_shape(tensor: StoredTensor, metadata: dict[str, Any]) -> tuple[int, ...]:

@@ -29,7 +29,7 @@ ADD_ON = Kind("VACE module, which adds to a Wan model", "diffusion_models", "Nib
 UNKNOWN = Kind("model of an unknown kind")
 
 _TIMESTEP = r"^(?!vae\.|first_stage_model\.|decoder\.(up|mid|last|timestep|time_embedder))(.*[._])?" + (
-    r"(time_in|t_embedder\d?|t_embedding|time_embed\w*|time_\w+_embed|timestep_\w+|adaln_single|tmlp|emb_in|img_in)\."
+    r"(time_in|t_embedder\d?|t_embedding|time_embed\w*|time_\w+_embed|timestep_\w+|adaln_single|tmlp|emb_in|img_in|clf)\."
 )
 _DECODER = r"(^|\.)decoder\.(conv_in|conv1|up|up_blocks|upsamples|mid|middle|\d+)\.|^(taesd_decoder|vocoder)\."
 _TOKENS = r"(^|\.)(token_embd|embed_tokens|token_embedding|word_embeddings|shared)\.weight$"

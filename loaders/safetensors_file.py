@@ -36,7 +36,7 @@ def _header(part: MappedFile, end: int) -> dict[str, Any]:
     text = part.data[8:end]
     if sum(map(text.count, (b",", b"[", b"{"))) > MAX_JSON_VALUES:
         raise damaged(part.path, f"its header has more than {MAX_JSON_VALUES:,} values")
-    repeated = []
+    repeated: list[str] = []
 
     def table(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         entries = dict(pairs)

@@ -111,7 +111,8 @@ def widen(file: ModelFile, weights: dict[str, Tensor], layer: str) -> None:
     spread = _spread(shapes.dense(scale).float(), weight.shape) if simple and numbers else None
     if spread is None:
         raise ModelFileError(file.path, f"holds {layer!r} with scales in an unsupported arrangement. {_USE_ANOTHER}")
-    weights[f"{layer}.weight"] = (shapes.dense(weight).float() * spread).bfloat16()
+    if not (weight.dtype.is_floating_point and (spread == 1).all()):  # some files give unquantized layers a scale too
+        weights[f"{layer}.weight"] = (shapes.dense(weight).float() * spread).bfloat16()
 
 
 def _spread(scale: Tensor, shape: torch.Size) -> Tensor | None:

@@ -7,7 +7,7 @@ import stat
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ from comfy_nibble.kernels.formats import FORMATS, Format
 from comfy_nibble.ops import ggml
 
 MAX_HEADER_BYTES = 100_000_000
-MAX_ENTRIES = 100_000  # tensors, and keys
+MAX_ENTRIES = 50_000  # tensors, and keys
 MAX_RANK = 8
 MAX_NAME_BYTES = 1024
 
@@ -112,6 +112,9 @@ class StoredTensor:
     @property
     def numel(self) -> int:
         return math.prod(self.shape)
+
+    def reshaped(self, shape: tuple[int, ...]) -> "StoredTensor":
+        return self if shape == self.shape else replace(self, shape=shape)
 
     def raw(self, buffer: Any = None) -> Tensor:
         """[size] uint8 with a storage of its own. Never write to it. `buffer` is another mapping of the whole part."""

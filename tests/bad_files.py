@@ -102,6 +102,7 @@ BAD = {
     "offsets_overlap": (victim("shift", lambda _: -32), "img_mlp.0.weight.*overlap"),
     "duplicate_name": (edited(lambda file: file.tensors.append(file[VICTIM])), "img_mlp.0.weight.*twice"),
     "unknown_type_id": (victim("type_id", lambda _: 200), "img_mlp.0.weight.*unknown type 'id 200'"),
+    "forks_larger_blocks": (victim("type_id", lambda _: 41), "img_mlp.0.weight.*unknown type 'id 41'"),
     "partial_block": (victim("shape", lambda t: (t.shape[0], t.shape[1] - 1)), "img_mlp.0.weight.*block size"),
     "wrong_orig_shape": (with_key(f"comfy.gguf.orig_shape.{VICTIM}", int32s(7, 9)), "img_mlp.0.weight.*orig_shape"),
     "retired_fork_format": (
@@ -125,6 +126,10 @@ BAD = {
     "missing_block": (without("single_blocks.1."), "missing.*single_blocks.1"),
     "missing_first_block": (without("single_blocks.0."), "missing.*single_blocks.0"),
     "missing_embedder": (without("guidance_in.in_layer.weight"), "missing.*guidance_in.in_layer.weight"),
+    "garbled_name": (
+        renamed(lambda n: n.replace("vector_in.in_layer.w", "vector_in.in_layer.x")),
+        "missing.*vector_in",
+    ),
     "missing_input": (without("img_in.weight"), "missing.*img_in.weight"),
     "transposed_weight": (victim("shape", lambda t: t.shape[::-1]), r"img_mlp.0.weight.*128, 512.*512, 128"),
 }

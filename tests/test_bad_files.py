@@ -9,15 +9,10 @@ import torch
 from comfy_nibble.errors import ModelFileError
 from comfy_nibble.loaders.model import load_model
 from comfy_nibble.tests import bad_files, tiny_models
+from comfy_nibble.tests.host_models import as_in_a_node  # noqa: F401
 from comfy_nibble.tests.server import wait_for
 
 NEXT_STEP = r"\. .*\b(download|use|update|rename|put|run|give|unpack|let|wait|choose)\b[^.]+"
-
-
-@pytest.fixture(autouse=True)
-def as_in_the_server():
-    with torch.inference_mode():
-        yield
 
 
 @pytest.fixture(scope="module")

@@ -16,18 +16,13 @@ from comfy_nibble.loaders.files import open_model_file
 from comfy_nibble.loaders.model import load_model
 from comfy_nibble.ops import ggml
 from comfy_nibble.tests import gguf_files, tiny_models
+from comfy_nibble.tests.host_models import as_in_a_node  # noqa: F401
 from comfy_nibble.tests.raw_gguf import Entry, RawGguf, string
 
 SIZES = {"flux": {"hidden": 128, "single": 1}, "wan": {"hidden": 128, "depth": 1}, "sd3": {"depth": 2}}
 SIZES |= {"hunyuan_video": {"hidden": 128, "single": 1}, "sd15": {"levels": 1}, "ltxv": {"hidden": 128, "depth": 1}}
 LAYER = "double_blocks.0.img_mlp.2"  # 128 x 512
 I8, F16, F32 = 24, 1, 0
-
-
-@pytest.fixture(autouse=True)
-def as_in_the_server():
-    with torch.inference_mode():
-        yield
 
 
 def weights_of(family):
@@ -286,6 +281,12 @@ def test_a_scale_that_a_converter_left_beside_widened_codes_is_applied(tmp_path,
     assert_draws_as(path, dense)
 
 
+def test_an_unquantized_layer_with_a_scale_of_one_is_not_rounded(tmp_path):
+    weights = weights_of("flux")
+    safetensors.torch.save_file(weights | {f"{LAYER}.scale_weight": torch.ones(1)}, path := tmp_path / "a.sft")
+    assert_holds(load_model(path), weights)
+
+
 def test_scales_follow_diffusers_names(tmp_path):
     dense = diffusers_weights("flux")
     stored = dict(dense)
@@ -303,7 +304,7 @@ def test_scales_follow_diffusers_names(tmp_path):
         ({"comfy_quant": marker("float8_e4m3fn")}, "missing the scale"),
         ({"comfy_quant": marker("int2_next_year")}, "'int2_next_year', which needs a newer ComfyUI"),
         ({"comfy_quant": torch.zeros(4, dtype=torch.uint8)}, "damaged.*comfy_quant"),
-        ({"weight_scale": torch.ones(3, 5)}, "unsupported arrangement"),
+        ({"weight_scale": torch.full((3, 5), 0.5)}, "unsupported arrangement"),
         ({"weight.quant_map": torch.ones(16)}, "bitsandbytes"),
         ({"qweight": torch.ones(16)}, "Nunchaku"),
     ],

@@ -5,6 +5,7 @@ import json
 import os
 import random
 import struct
+import subprocess
 import tracemalloc
 import weakref
 
@@ -17,7 +18,7 @@ import torch
 from comfy_nibble.errors import ModelFileError
 from comfy_nibble.loaders import checks, gguf_file, report, stored
 from comfy_nibble.loaders.files import fingerprint, open_model_file
-from comfy_nibble.tests import gguf_files
+from comfy_nibble.tests import gguf_files, libggml
 from comfy_nibble.tests.raw_gguf import ARRAY, STRING, Entry, RawGguf, text
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="Windows does not let a mapped file change")
@@ -171,6 +172,16 @@ def test_any_part_of_a_split_gguf_opens_the_whole(tmp_path, small_first_shard):
         file = open_model_file(path)
         assert file.strings["general.architecture"] == "flux"
         torch.testing.assert_close(decoded(file), WEIGHTS | {"c.weight": WEIGHTS["c.weight"].view(6, 4)})
+
+
+def test_files_that_llama_cpp_split_and_merged_again_open_whole(tmp_path):
+    program = next(libggml.PREFIX.glob("**/bin/llama-gguf-split*"), None) or pytest.skip("llama.cpp is missing")
+    expected = gguf_files.write(tmp_path / "whole.gguf", {name: w for name, w in WEIGHTS.items() if w.ndim < 5})
+    first, merged = "part-00001-of-00003.gguf", "merged-00001-of-00003.gguf"
+    for arguments in (["--split", "--split-max-tensors", "1", "whole.gguf", "part"], ["--merge", first, merged]):
+        subprocess.run([program, *arguments], cwd=tmp_path, check=True, capture_output=True)
+    for name in (first, merged):
+        torch.testing.assert_close(decoded(open_model_file(tmp_path / name)), expected, rtol=0, atol=0)
 
 
 def test_parts_in_the_wrong_order_are_refused(tmp_path):

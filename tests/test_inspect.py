@@ -57,9 +57,10 @@ def test_it_runs_where_there_is_no_comfyui_and_no_unicode(tmp_path):
     )
     command = [sys.executable, "-c", without_comfyui, PACK, "inspect", path, "--verify"]
     env = os.environ | {"PYTHONIOENCODING": "cp1252"}  # a pipe on Windows
-    done = subprocess.run(command, capture_output=True, encoding="cp1252", cwd=tmp_path, env=env, timeout=300)
+    done = subprocess.run(command, capture_output=True, encoding="utf-8", cwd=tmp_path, env=env, timeout=300)
     assert done.returncode == 0, done.stderr
     assert "NibbleLoadTextEncoder, from models/text_encoders" in done.stdout and "Someone" in done.stdout
+    assert path.name in done.stdout
     assert "\x1b" not in done.stdout and "\nKind  fake" not in done.stdout
 
 
