@@ -1,0 +1,1 @@
+"""Text encoders: llama.cpp's names and conventions, vision towers and tokenizers."""

@@ -1,0 +1,148 @@
+"""What llama.cpp's converter does to the values of each architecture, and how to undo it. Needs no ComfyUI."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from comfy_nibble.errors import ModelFileError
+from comfy_nibble.loaders import shapes
+from comfy_nibble.loaders.stored import ModelFile
+from comfy_nibble.loaders.text import names
+from comfy_nibble.ops import arranged, ggml, weights
+from comfy_nibble.ops.arranged import Swap
+
+Undo = Callable[[ModelFile, Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Convention:
+    names: names.Names
+    undo: dict[str, Undo] = field(default_factory=dict)  # by a pattern for ComfyUI's names; each that matches runs
+    towers: tuple[str, ...] = ()  # the projector types of its mmproj files
+
+
+def architecture(file: ModelFile) -> str:
+    return file.strings.get("general.architecture", "")
+
+
+def setting(file: ModelFile, name: str) -> int:
+    key = f"{architecture(file)}.{name}"
+    value = file.metadata.get(key)
+    if type(value) is not int or value <= 0:
+        raise ModelFileError(file.path, f"has no usable {key!r} in its header. Use another conversion of this model.")
+    return value
+
+
+def _dense(change: Callable[[Tensor], Tensor]) -> Undo:
+    return lambda file, tensor: change(shapes.dense(tensor).float()).contiguous()
+
+
+def _swapped(tensor: Any, swap: Swap) -> Tensor:
+    """A matrix keeps its stored bytes."""
+    if swap.a == 1 or swap.b == 1:
+        return tensor  # type: ignore[no-any-return]
+    if tensor.ndim != 2 or tensor.dtype not in weights.FLOATS.values():
+        return swap(shapes.dense(tensor), swap.dim)
+    matrix: Tensor = arranged.of(tensor if ggml.is_ggml(tensor) else weights.in_place(tensor, torch.float32), swap)
+    return matrix
+
+
+def _rotary_halves(heads: str) -> Undo:
+    """llama.cpp rotates neighbouring features of a head, and transformers one from each half."""
+
+    def undo(file: ModelFile, tensor: Tensor) -> Tensor:
+        given = f"{architecture(file)}.attention.{heads}" in file.metadata
+        count = setting(file, f"attention.{heads if given else 'head_count'}")
+        return _swapped(tensor, Swap(count, len(tensor) // count // 2, 2))
+
+    return undo
+
+
+def _value_heads(after_keys: bool = False, dim: int = 0) -> Undo:
+    """llama.cpp deals Qwen3.5's value heads out to the key heads in turn, and transformers in runs."""
+
+    def undo(file: ModelFile, tensor: Tensor) -> Tensor:
+        keys, values = setting(file, "ssm.group_count"), setting(file, "ssm.time_step_rank")
+        start = 2 * keys * setting(file, "ssm.state_size") if after_keys else 0
+        return _swapped(tensor, Swap(1, values // keys, keys, start, dim))
+
+    return undo
+
+
+def _channels_last(tensor: Tensor) -> Tensor:
+    return tensor.unflatten(-1, (3, -1)).transpose(-1, -2).flatten(-2)
+
+
+_LESS_ONE = _dense(lambda norm: norm - 1)  # the converter adds the 1 that these models add when they run
+_ROTARY = {
+    r"q_proj\.(weight|bias)$": _rotary_halves("head_count"),
+    r"k_proj\.(weight|bias)$": _rotary_halves("head_count_kv"),
+}
+_QWEN35 = {
+    r"(?<!linear_attn\.)norm\.weight$": _LESS_ONE,
+    r"A_log$": _dense(lambda a: (-a).log()),
+    r"conv1d\.weight$": _dense(lambda kernel: kernel[:, None]),
+    r"(in_proj_qkv|conv1d)\.weight$": _value_heads(after_keys=True),
+    r"(in_proj_[zab]\.weight|A_log|dt_bias)$": _value_heads(),
+    r"out_proj\.weight$": _value_heads(dim=1),
+}
+
+ENCODERS = {
+    "t5": Convention(names.T5),
+    "t5 without a gate": Convention(names.UNGATED_T5),
+    "llama": Convention(names.LLAMA, _ROTARY),
+    "mistral3": Convention(names.LLAMA, _ROTARY),
+    "qwen2": Convention(names.LLAMA),
+    "qwen2vl": Convention(names.LLAMA, towers=("qwen2.5vl_merger",)),
+    "qwen3": Convention(names.LLAMA),
+    "qwen3vl": Convention(names.LLAMA, towers=("qwen3vl_merger with deepstack",)),
+    "qwen35": Convention(names.QWEN35, _QWEN35, ("qwen3vl_merger",)),
+    "gemma2": Convention(names.GEMMA, {r"norm\.weight$": _LESS_ONE}),
+    "gemma3": Convention(names.GEMMA, {r"norm\.weight$": _LESS_ONE}, ("gemma3",)),
+    "gemma4": Convention(names.GEMMA4, towers=("gemma4v", "gemma4uv")),
+    "gpt-oss": Convention(names.GPT_OSS),
+}
+
+TOWERS = {
+    "qwen2.5vl_merger": Convention(names.QWEN25_TOWER),
+    "qwen3vl_merger": Convention(names.QWEN3_TOWER),
+    "qwen3vl_merger with deepstack": Convention(names.QWEN3_TOWER),
+    "gemma3": Convention(names.GEMMA3_TOWER, {r"soft_emb_norm\.weight$": _LESS_ONE}),
+    "gemma4v": Convention(
+        names.GEMMA4_TOWER,
+        {
+            r"patch_embedder\.input_proj\.weight$": _dense(lambda kernel: _channels_last(kernel.flatten(1))),
+            r"per_dim_scale$": _dense(lambda softplus: softplus + (-torch.expm1(-softplus)).log()),
+        },
+    ),
+    "gemma4uv": Convention(
+        names.GEMMA4_UNIFIED_TOWER,
+        {
+            r"patch_dense\.weight$": lambda file, matrix: _swapped(matrix, Swap(1, 3, matrix.shape[1] // 3, dim=1)),
+            r"patch_ln1\.": _dense(_channels_last),
+            r"pos_embedding$": _dense(lambda table: table.transpose(0, 1)),
+        },
+    ),
+}
+
+
+def _in_turn(pieces: list[Tensor]) -> Tensor:
+    """Pieces [experts, rows, ...] become [experts, pieces * rows, ...], with one row of each in turn."""
+    experts, rows, *columns = pieces[0].shape
+    shape, types = (experts, len(pieces) * rows, *columns), {ggml.is_ggml(p) and p._params.qtype for p in pieces}  # type: ignore[attr-defined]
+    if len(types) > 1 or not (qtype := types.pop()):
+        return torch.stack([shapes.dense(piece) for piece in pieces], 2).view(shape)
+    blocks = torch.stack([ggml.blocks(piece).view(experts * rows, -1) for piece in pieces], 1)
+    joined: Tensor = ggml.from_blocks(blocks, qtype, shape)
+    return joined
+
+
+# How the pieces of a layer are joined, by the layer's name.
+JOINS: dict[str, Callable[[list[Tensor]], Tensor]] = {
+    "qkv": lambda pieces: shapes.gathered([(piece, torch.arange(len(piece))) for piece in pieces]),
+    "proj": lambda frames: torch.stack([shapes.dense(frame) for frame in frames], 2),
+    "gate_up_proj": _in_turn,
+}

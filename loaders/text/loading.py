@@ -1,0 +1,73 @@
+"""Building a CLIP, from text encoder files or from a checkpoint."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from comfy_nibble.loaders.carrier import Carrier
+from comfy_nibble.loaders.text import running
+from comfy_nibble.loaders.tracking import Tracking
+from comfy_nibble.ops import arranged, ggml, layers, weights
+
+SPARE_ROWS = 1024  # vocabularies of one model differ by their padding and a few added tokens, never by more
+# Only CLIP-G's projection is always used. SD 2 stops at the layer before its last, which diffusers' files leave out.
+OPTIONAL = r"logit_scale$|^(?!clip_g\.).*text_projection\.weight$|^clip_h\..*\.layers\.23\."
+TOWERS = {"image": ("visual", "vision_model", "multi_modal_projector"), "audio": ("audio_model", "audio_projector")}
+
+
+class TextLoading(Tracking):
+    def text_options(self) -> dict[str, Any]:
+        """Encoders compute in float32. Any other dtype would only round a GGUF's norms, and decode its blocks."""
+        has_blocks = any(file.container == "GGUF" for file in self._files)
+        return self.options(text_encoder=True) | ({"dtype": torch.float32} if has_blocks else {})
+
+    def adapted(self, module: Module, tensor: Any) -> Tensor:
+        """ComfyUI has one size of vocabulary for each class. A table with a few rows more or fewer stays mapped."""
+        is_table = isinstance(module, layers.Embedding) and len(module.weight) > layers.POSITIONS
+        is_head = isinstance(module, layers.Linear) and len(module.weight) > 8 * module.in_features
+        if not (is_table or is_head) or tensor.ndim != 2 or tensor.dtype not in weights.FLOATS.values():
+            return tensor  # type: ignore[no-any-return]
+        rows = len(module.weight)  # type: ignore[arg-type]
+        table = tensor.content() if isinstance(tensor, Carrier) else tensor
+        if arranged.is_arranged(table) or not 0 < abs(rows - len(table)) <= SPARE_ROWS:
+            return tensor  # type: ignore[no-any-return]
+        table = table if ggml.is_ggml(table) else weights.in_place(table, torch.float32)
+        fitted: Tensor = table[:rows] if rows < len(table) else arranged.of(table, arranged.Pad(rows - len(table)))
+        return fitted
+
+    def finish_clip(self, clip: Any, reload: Callable[..., Any], about_towers: str = "") -> None:
+        """`about_towers` is added to the refusal of an image."""
+        for wrapper in list(clip.cond_stage_model.modules()):
+            transformer = wrapper._modules.get("transformer")
+            if transformer is not None:
+                running.equip(transformer, self._remove_absent(transformer, about_towers), self.searcher())
+                self.watch(transformer)
+        self.finish(clip.patcher, reload, OPTIONAL)
+
+    def _remove_absent(self, transformer: Any, about_towers: str) -> dict[str, str]:
+        """A file may leave out a whole part that prompts do not need. Returns what then has to be refused, and why."""
+        refusals, model = {}, getattr(transformer, "model", None)
+        for medium, names in TOWERS.items():
+            parts = [name for name in names if name in transformer._modules]
+            if not any(self.supplied_any(transformer._modules[name]) for name in parts):
+                for name in parts:
+                    setattr(transformer, name, None)
+                tower = "vision" if medium == "image" else medium
+                refusals[medium] = (
+                    f"{self.path} was loaded without its {tower} tower, so it cannot encode the {medium}. Download the "
+                    f"model's mmproj file into the same folder, or choose it as mmproj. {about_towers}".strip()
+                )
+        if model is None:
+            return refusals
+        if hasattr(model, "lm_head") and not self.supplied_any(model.lm_head):
+            del model.lm_head
+            refusals["text"] = f"{self.path} has no output layer (lm_head), so it cannot write text. Use a whole file."
+        if shared := getattr(getattr(model, "config", None), "num_kv_shared_layers", 0):
+            for attention in (layer.self_attn for layer in model.layers[-shared:]):  # they reuse earlier layers' keys
+                for name in ("k_proj", "v_proj", "k_norm"):
+                    if getattr(attention, name) is not None and not self.supplied_any(getattr(attention, name)):
+                        setattr(attention, name, None)
+        return refusals

@@ -1,0 +1,176 @@
+"""The tokenizers that ComfyUI expects among an encoder's tensors, rebuilt from a GGUF's header. Needs no ComfyUI."""
+
+import base64
+import json
+import struct
+from collections.abc import Callable
+from itertools import takewhile
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from comfy_nibble.errors import ModelFileError
+from comfy_nibble.loaders import shapes
+from comfy_nibble.loaders.gguf_file import Array
+from comfy_nibble.loaders.stored import ModelFile, damaged
+
+KEYS = ("spiece_model", "tekken_model", "tokenizer_json")
+NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
+
+# How text is cut into words before merging is not in the file, only the rule's name.
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+
+
+def _words(ending: str, digits: str) -> str:
+    cases = (f"{_UPPER}*{_LOWER}+", f"{_UPPER}+{_LOWER}*")
+    words = [rf"[^\r\n\p{{L}}\p{{N}}]?{case}{ending}" for case in cases]
+    return "|".join([*words, digits, r" ?[^\s\p{L}\p{N}]+[\r\n/]*", r"\s*[\r\n]+", r"\s+(?!\S)", r"\s+"])
+
+
+WORDS = {"tekken": _words("", r"\p{N}"), "gpt-4o": _words("(?i:'s|'t|'re|'ve|'m|'ll|'d)?", r"\p{N}{1,3}")}
+
+
+def _value(file: ModelFile, name: str, default: Any = None) -> Any:
+    value = file.metadata.get(f"tokenizer.ggml.{name}", default)
+    if value is None:
+        raise damaged(file.path, f"its tokenizer has no {name}")
+    return value.read() if isinstance(value, Array) else value
+
+
+# ---- SentencePiece's model is a protobuf message, and ComfyUI does not require protobuf.
+
+
+def _varint(number: int) -> bytes:
+    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + _varint(number >> 7)
+
+
+def _field(tag: int, value: int | bytes) -> bytes:
+    if isinstance(value, int):
+        return _varint(tag << 3) + _varint(value)
+    return _varint(tag << 3 | 2) + _varint(len(value)) + value
+
+
+def _pieces(tokens: list[str], scores: list[float], types: list[int]) -> bytes:
+    """Field 1, repeated: {1: text, 2: score, 3: type}."""
+    texts, ending = [token.encode() for token in tokens], struct.Struct("<BfBB").pack
+    heads = {size: b"\n" + _varint(size) for size in set(map(len, texts))}
+    heads = {size: b"\n" + _varint(len(head) + size + 7) + head for size, head in heads.items()}
+    rows = zip(texts, scores, types, strict=True)
+    return b"".join([heads[len(text)] + text + ending(0x15, score, 0x18, kind) for text, score, kind in rows])
+
+
+def sentencepiece(file: ModelFile) -> bytes:
+    unigram = _value(file, "model") == "t5"
+    tokens, types = _value(file, "tokens"), _value(file, "token_type")
+    tags = {46: "bos", 47: "eos", 48: "padding"}
+    named = {tag: n for tag, name in tags.items() if 0 <= (n := _value(file, f"{name}_token_id", -1)) < len(tokens)}
+    unknown = tokens.index("<unk>") if "<unk>" in tokens else types.index(UNKNOWN)
+    for number in [n for n, kind in enumerate(types) if kind != NORMAL]:
+        if types[number] == UNKNOWN:  # there may be only one
+            types[number] = UNUSED
+        elif not unigram and types[number] in (CONTROL, USER_DEFINED):
+            # The converter puts spaces in these, and makes <start_of_turn> a piece that text could not produce.
+            tokens[number] = tokens[number].replace(" ", "▁")
+            special = number in named.values() or tokens[number] in ("<eos>", "</s>")
+            types[number] = CONTROL if special and types[number] == CONTROL else USER_DEFINED
+    types[unknown] = UNKNOWN
+    trainer = _field(3, 1 if unigram else 2) + _field(35, BYTE in types)
+    trainer += b"".join(_field(tag, tokens[number].encode()) for tag, number in named.items())
+    normalizer = (
+        _field(2, bytes(byte & 255 for byte in _value(file, "precompiled_charsmap", [])))
+        + _field(3, _value(file, "add_space_prefix", True))
+        + _field(4, _value(file, "remove_extra_whitespaces", False))
+    )
+    return _pieces(tokens, _value(file, "scores"), types) + _field(2, trainer) + _field(3, normalizer)
+
+
+# ---- JSON
+
+
+def _byte_of_letter() -> dict[int, int]:
+    """GPT-2 spells each byte with a visible letter: its own, or the next one from 256 on."""
+    hidden = [byte for byte in range(256) if byte <= 32 or 127 <= byte <= 160 or byte == 173]
+    return {256 + place: byte for place, byte in enumerate(hidden)}
+
+
+def tekken(file: ModelFile) -> bytes:
+    tokens, letters = _value(file, "tokens"), _byte_of_letter()
+    specials = len(list(takewhile(lambda kind: kind != NORMAL, _value(file, "token_type"))))
+    words = (base64.b64encode(token.translate(letters).encode("latin-1")).decode() for token in tokens[specials:])
+    config = {"pattern": WORDS["tekken"], "default_vocab_size": len(tokens), "default_num_special_tokens": specials}
+    return _json(
+        config=config,
+        special_tokens=[
+            {"rank": n, "token_str": token, "is_control": True} for n, token in enumerate(tokens[:specials])
+        ],
+        vocab=[{"rank": rank, "token_bytes": word} for rank, word in enumerate(words)],
+    )
+
+
+def _bpe(file: ModelFile, options: dict[str, Any], **steps: Any) -> bytes:
+    """The JSON of the `tokenizers` library."""
+    tokens, types = _value(file, "tokens"), _value(file, "token_type")
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    added = [
+        {"id": number, "content": tokens[number], "special": kind == CONTROL, **flags}
+        for number, kind in enumerate(types)
+        if kind in (CONTROL, USER_DEFINED)
+    ]
+    vocabulary = dict(zip(tokens, range(len(tokens)), strict=True))
+    model = {"type": "BPE", "vocab": vocabulary, "merges": _value(file, "merges"), **options}
+    return _json(version="1.0", added_tokens=added, model=model, **steps)
+
+
+def _replace(old: str, new: str) -> dict[str, Any]:
+    return {"type": "Replace", "pattern": {"String": old}, "content": new}
+
+
+def gemma4(file: ModelFile) -> bytes:
+    decoder = {"type": "Sequence", "decoders": [_replace("▁", " "), {"type": "ByteFallback"}, {"type": "Fuse"}]}
+    options = {"unk_token": "<unk>", "byte_fallback": True, "fuse_unk": True}
+    return _bpe(file, options, normalizer=_replace(" ", "▁"), decoder=decoder)
+
+
+def gpt_4o(file: ModelFile) -> bytes:
+    split = {"type": "Split", "pattern": {"Regex": WORDS["gpt-4o"]}, "behavior": "Isolated", "invert": False}
+    letters = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": False}
+    steps = {"type": "Sequence", "pretokenizers": [split, letters]}
+    return _bpe(file, {"ignore_merges": True}, pre_tokenizer=steps, decoder=letters)
+
+
+def _json(**fields: Any) -> bytes:
+    return json.dumps(fields, ensure_ascii=False, separators=(",", ":")).encode()
+
+
+# By the tensor that ComfyUI wants, and by the header's `model`, or its `pre` where the model is "gpt2".
+_BUILDERS: dict[tuple[str, str], Callable[[ModelFile], bytes]] = {
+    ("spiece_model", "t5"): sentencepiece,
+    ("spiece_model", "llama"): sentencepiece,
+    ("tekken_model", "tekken"): tekken,
+    ("tokenizer_json", "gemma4"): gemma4,
+    ("tokenizer_json", "gpt-4o"): gpt_4o,
+}
+
+
+def rebuilt(file: ModelFile, key: str) -> Tensor:
+    """The uint8 tensor that ComfyUI expects under `key`."""
+    model = file.strings.get("tokenizer.ggml.model", "")
+    build = _BUILDERS.get((key, file.strings.get("tokenizer.ggml.pre", "") if model == "gpt2" else model))
+    if build is None:
+        raise ModelFileError(
+            file.path,
+            f"does not have the tokenizer that ComfyUI needs for it, as a tensor {key!r} or in its header. "
+            "Check the node's type, or use the file that was published for ComfyUI or a GGUF made by llama.cpp.",
+        )
+    return torch.frombuffer(bytearray(build(file)), dtype=torch.uint8)
+
+
+def as_bytes(state_dict: dict[str, Tensor]) -> dict[str, Tensor]:
+    """GGUF has no unsigned bytes, so converters store a tokenizer as int8 or as floats."""
+
+    def converted(tensor: Tensor) -> Tensor:
+        exact = tensor.view(torch.uint8).clone() if tensor.itemsize == 1 else shapes.dense(tensor).round()
+        return exact.to(torch.uint8).flatten()
+
+    return state_dict | {name: converted(tensor) for name, tensor in state_dict.items() if name.endswith(KEYS)}

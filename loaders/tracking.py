@@ -1,0 +1,114 @@
+"""Following a file's tensors through ComfyUI's loaders, which rename them, and drop what they do not know."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.utils._pytree import tree_leaves
+
+from comfy_nibble.errors import ModelFileError, NibbleError
+from comfy_nibble.loaders import checks, dialects, diffusion, kinds, scales
+from comfy_nibble.loaders.carrier import carried
+from comfy_nibble.loaders.files import fingerprint, open_model_file
+from comfy_nibble.loaders.host import Loading
+from comfy_nibble.loaders.stored import ModelFile, StoredTensor
+
+
+def stand_in(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    """Seen by ComfyUI's detection, and given to no module."""
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+class Tracking(Loading):
+    """Knows which of the offered tensors a module took, and keeps a renamed weight together with its scales."""
+
+    def __init__(self, files: ModelFile | Sequence[ModelFile], compute: str = "auto") -> None:
+        super().__init__(files, compute)
+        self._offered: dict[int, tuple[Tensor, dict[str, Tensor]]] = {}
+        self._taken: set[int] = set()
+
+    def read(self, file: ModelFile, tensors: dict[str, StoredTensor]) -> dict[str, Tensor]:
+        ranked = dialects.with_true_ranks(tensors) if file.container == "GGUF" else tensors
+        state_dict = scales.read(file, ranked, self.view)
+        diffusion.require_known_formats(file, state_dict)
+        return state_dict
+
+    def offer(self, state_dict: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The state dict to give to ComfyUI."""
+        state_dict = carried(state_dict)
+        for name, tensor in state_dict.items():
+            layer, leaves = name.removesuffix("weight"), scales.COMPANIONS if name.endswith(".weight") else ()
+            companions = {leaf: state_dict[layer + leaf] for leaf in leaves if layer + leaf in state_dict}
+            self._offered[id(tensor)] = tensor, companions
+        return state_dict
+
+    def took(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._taken
+
+    def supplied_any(self, module: Module) -> bool:
+        return any(self._supplied.get(part) for part in module.modules())
+
+    def _fit(self, module: Module, state_dict: dict[str, Any], prefix: str) -> None:
+        for key in (prefix + name for name in (*module._parameters, *module._buffers)):
+            tensor = state_dict.get(key)
+            if isinstance(tensor, Tensor) and tensor.is_meta:
+                del state_dict[key]
+            elif id(tensor) in self._offered:
+                self._taken.add(id(tensor))
+                state_dict |= {prefix + leaf: part for leaf, part in self._offered[id(tensor)][1].items()}
+                state_dict[key] = self.adapted(module, state_dict[key])
+        super()._fit(module, state_dict, prefix)
+
+    def adapted(self, module: Module, tensor: Tensor) -> Tensor:
+        """A subclass may change an offered tensor for the module that takes it."""
+        return tensor
+
+    def watch(self, module: Module) -> None:
+        """When the module's result is not finite, the files are searched for the cause."""
+        module.register_forward_hook(functools.partial(_after_forward, self.searcher()))
+
+    def searcher(self) -> "functools.partial[None]":
+        return functools.partial(_search, dict(self.fingerprints))
+
+
+def _after_forward(search: Any, module: Module, inputs: Any, result: Any) -> None:
+    if not all(leaf.isfinite().all() for leaf in tree_leaves(result) if isinstance(leaf, Tensor)):
+        search()
+
+
+def _search(unsearched: dict[Path, Any]) -> None:
+    for path, loaded in list(unsearched.items()):
+        if fingerprint(path) == loaded:  # a file that was replaced says nothing about our weights
+            checks.refuse_non_finite(open_model_file(path))
+        del unsearched[path]
+
+
+def wrong_kind(file: ModelFile, wanted: kinds.Kind) -> ModelFileError:
+    kind = kinds.kind_of(file)
+    if kind in (wanted, kinds.UNKNOWN):
+        advice = "A new model needs a newer ComfyUI: update it. If that does not help, use another file of this model."
+        return ModelFileError(file.path, f"is not a {wanted.name} that this ComfyUI knows. {advice}")
+    return ModelFileError(file.path, f"is a {kind.name}, not a {wanted.name}. {kind.advice}")
+
+
+@contextlib.contextmanager
+def building(path: Path, wanted: kinds.Kind) -> Iterator[None]:
+    """ComfyUI's loaders trust the names and shapes that they meet, and fail in any way if those are wrong."""
+    try:
+        yield
+    except (NibbleError, MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        if isinstance(error, KeyError) and "." in str(error):
+            problem = f"is missing the tensor {error}, which its {wanted.name} needs. Download a complete file."
+        else:
+            problem = (
+                f"did not load as a {wanted.name} ({type(error).__name__}: {str(error)[:300]}). "
+                "Update ComfyUI and its requirements, or use another file of this model."
+            )
+        raise ModelFileError(path, problem) from error

@@ -1,0 +1,55 @@
+"""A GGUF or safetensors file becomes a VAE. ComfyUI builds a VAE from its own layers, so the weights are decoded."""
+
+import functools
+import os
+from pathlib import Path
+from typing import Any
+
+import comfy.sd
+
+from comfy_nibble.errors import ModelFileError
+from comfy_nibble.loaders import dialects, kinds, tracking
+from comfy_nibble.loaders.files import open_model_file
+from comfy_nibble.loaders.host import reload_same
+
+_PREFIXES = ("first_stage_model.", "vae.")
+_WITH_DEFAULTS = r"^vae_(scale|shift)$"
+# Some VAEs are published as one half. By the half's name: its modules, and the small layers that only it uses.
+_HALVES = {
+    "encoder": r"(taesd_)?encoder\.|quant_conv\.|conv1\.",
+    "decoder": r"(taesd_)?decoder\.|post_quant_conv\.|conv2\.",
+}
+
+
+def load_vae(path: str | os.PathLike[str]) -> Any:
+    file = open_model_file(path)
+    if kinds.kind_of(file) not in (kinds.VAE, kinds.UNKNOWN) and not any("decoder." in name for name in file.tensors):
+        raise tracking.wrong_kind(file, kinds.VAE)
+    prefix = next((p for p in _PREFIXES if all(name.startswith(p) for name in file.tensors)), "")
+    with tracking.Tracking(file) as loading, tracking.building(file.path, kinds.VAE):
+        tensors = loading.read(file, {name.removeprefix(prefix): tensor for name, tensor in file.tensors.items()})
+        vae = comfy.sd.VAE(sd=loading.offer(tensors), metadata=dialects.metadata(file))
+    if vae.first_stage_model is None:
+        raise tracking.wrong_kind(file, kinds.VAE)
+    finish(loading, vae, functools.partial(_patcher, file.path))
+    return vae
+
+
+def _patcher(path: Path, disable_dynamic: bool = False) -> Any:
+    return load_vae(path).patcher
+
+
+def finish(loading: tracking.Tracking, vae: Any, reload: Any) -> None:
+    model, optional = vae.first_stage_model, [_WITH_DEFAULTS]
+    for name, module in model.named_children():
+        half = name.removeprefix("taesd_")
+        if half in _HALVES and loading.supplied_any(model) and not loading.supplied_any(module):
+            optional.append(f"^({_HALVES[half]})")
+            for part in module.modules():
+                part.register_forward_pre_hook(functools.partial(_refuse, loading.path, half))
+    loading.require_complete(model, "|".join(optional))
+    vae.patcher.cached_patcher_init = reload_same, (reload, loading.fingerprints)
+
+
+def _refuse(path: Path, half: str, *_: Any) -> None:
+    raise ModelFileError(path, f"holds half a VAE: it has no {half}. Load the whole VAE for this step.")
