@@ -8,27 +8,17 @@ import torch
 from comfy_nibble.benchmarks.targets import at_least
 from comfy_nibble.kernels import routes
 from comfy_nibble.kernels.encode import ENCODABLE
-from comfy_nibble.kernels.formats import FORMATS, PLAIN, Packed
+from comfy_nibble.kernels.formats import FORMATS, PLAIN
 from comfy_nibble.measure import layers, meters, peer
-
-
-TILE_ROWS = 128
-
-
-def decode_in_tiles(weight: Packed, dtype: torch.dtype) -> None:
-    """As a matmul consumes a weight: never written out to main memory."""
-    for blocks in weight.blocks.split(TILE_ROWS):
-        routes.decode(weight._replace(blocks=blocks), dtype)
 
 
 def report(name: str, dtype: torch.dtype, device: torch.device) -> None:
     weight = layers.random_weight(FORMATS[name], 3072, 12288, device)
     dense, goal = routes.decode(weight, dtype), 15 if name == "Q4_K" else 4
-    decoders = {
+    decoders: dict[str, peer.Decoder] = {
         "best": peer.decode,
         "default": partial(peer.ported, in_float16=True),
         "ours": routes.decode,
-        "tiles": decode_in_tiles,
         "portable": peer.portable_decode,
     }
     runs = {label: partial(decode, weight, dtype) for label, decode in decoders.items()}
@@ -37,7 +27,7 @@ def report(name: str, dtype: torch.dtype, device: torch.device) -> None:
     line = f"{name:7}{dtype!s:15} {at_least(best / t['ours'], goal)} the peer at its best setting"
     line += f", {t['default'] / t['ours']:.1f}x at its default; portable {at_least(best / t['portable'], 1)}"
     if device.type == "cpu":
-        line += f"; in tiles {best / t['tiles']:.1f}x; only filling the result would be {best / t['fill']:.1f}x"
+        line += f"; only filling the result would be {best / t['fill']:.1f}x"
     else:
         moved = (dense.nbytes + weight.blocks.nbytes) / (2 * dense.nbytes)
         line += f"; {at_least(moved * t['copy'] / t['ours'], 0.8)} copy bandwidth; {t['ours'] * 1e6:.0f} us"

@@ -2,6 +2,7 @@
 
 import argparse
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -26,10 +27,9 @@ def overhead(device: torch.device) -> None:
         core, ours = (model.model.diffusion_model.double_blocks[0].img_attn.proj for model in models.values())
         for tokens in (1, 16):
             x = torch.randn(1, tokens, 128, device=device, dtype=core.weight.dtype)
-            t = meters.seconds({"core": lambda x=x: core(x), "ours": lambda x=x: ours(x)}, device, 20)  # type: ignore[misc]
-            print(
-                f"a call with {tokens} tokens, beyond ComfyUI's Linear: {at_most((t['ours'] - t['core']) * 1e6, 15, ' us')}"
-            )
+            t = meters.seconds({"core": partial(core, x), "ours": partial(ours, x)}, device, 20)
+            extra = at_most((t["ours"] - t["core"]) * 1e6, 15, " us")
+            print(f"a call with {tokens} tokens, beyond ComfyUI's Linear: {extra}")
 
 
 def main() -> None:
@@ -50,7 +50,8 @@ def main() -> None:
                 dense, peer, exact, fast = (r[route].seconds for route in ("dense", layers.PEER, "exact", "fast"))
                 on_cpu = device.type == "cpu"
                 print(
-                    f"{name} {dtype:8} {tokens:4} tokens: exact {at_least(peer / exact, 20 if on_cpu and tokens == 1 else 1)} the peer,"
+                    f"{name} {dtype:8} {tokens:4} tokens:"
+                    f" exact {at_least(peer / exact, 20 if on_cpu and tokens == 1 else 1)} the peer,"
                     f" {at_most(exact / dense, 1.1 if on_cpu and tokens >= 77 else None)} dense's time,"
                     f" scratch {at_most(r['exact'].scratch_bytes / 2**20, 24 if on_cpu else None, ' MiB')};"
                     f" fast {peer / fast:.2f}x the peer, {fast / dense:.2f}x dense's time",

@@ -77,7 +77,7 @@ def native_int8(matrices: dict[str, Packed]) -> dict[str, Tensor]:
     from comfy.quant_ops import QuantizedTensor
 
     marker = json.dumps({"format": "int8_tensorwise", "convrot": True, "convrot_groupsize": 256}).encode()
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for key, weight in matrices.items():
         dense = routes.decode(weight, torch.float32)
         quantized = QuantizedTensor.from_float(dense, "TensorWiseINT8Layout", per_channel=True, convrot=True)

@@ -1,7 +1,7 @@
 """The portable back end: a description runs as it is on tensors, on any device.
 
-Run g is spread over one axis for each of its bits, and lane j over two. Most byte positions are then affine in the axes, so reading them
-is a strided view and nothing is gathered.
+Run g is spread over one axis for each of its bits, and lane j over two. Most byte positions are then affine in the
+axes, so reading them is a strided view and nothing is gathered.
 """
 
 import math

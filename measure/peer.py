@@ -42,7 +42,7 @@ def portable_decode(weight: Packed, dtype: torch.dtype) -> Tensor:
 
 
 def decode(weight: Packed, dtype: torch.dtype) -> Tensor:
-    """With the faster of the peer's two `dequant_dtype` settings. Our portable decoder stands in where it is missing."""
+    """With the faster of the peer's two `dequant_dtype` settings; without the peer, by our portable decoder."""
     if weight.format.name not in ported_decoders():
         return portable_decode(weight, dtype)
     key = (weight.format, dtype, weight.blocks.device)

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from comfy_nibble.errors import NibbleError
 from comfy_nibble.kernels.formats import FORMATS, Format
-from comfy_nibble.ops.layout import LAYOUT, Layout, Params, has_whole_rows, is_ggml, packed
+from comfy_nibble.ops.layout import LAYOUT, Layout, has_whole_rows, is_ggml, packed
 from comfy_nibble.ops.tensor import QuantizedTensor, wrap
 
-__all__ = ["LAYOUT", "Layout", "Params", "blocks", "from_blocks", "has_whole_rows", "is_ggml", "packed", "quantize"]
+__all__ = ["LAYOUT", "Layout", "blocks", "from_blocks", "has_whole_rows", "is_ggml", "packed", "quantize"]
 
 
 def format_named(qtype: str) -> Format:

@@ -15,7 +15,7 @@ LAYOUT = "NibbleGGML"
 
 
 @dataclasses.dataclass(frozen=True)
-class Params(kitchen.BaseLayoutParams):
+class BlockParams(kitchen.BaseLayoutParams):
     qtype: str
     transposed: bool = False
     detached_view: bool = False  # stands for a view that could not share the blocks, so a write would be lost
@@ -25,22 +25,24 @@ class Params(kitchen.BaseLayoutParams):
 
 
 class Layout(kitchen.QuantizedLayout):
-    Params = Params
+    Params = BlockParams
 
     @classmethod
-    def quantize(cls, tensor: Tensor, qtype: str, importance: Tensor | None = None, **_: Any) -> tuple[Tensor, Params]:
+    def quantize(
+        cls, tensor: Tensor, qtype: str, importance: Tensor | None = None, **_: Any
+    ) -> tuple[Tensor, BlockParams]:
         from comfy_nibble.kernels.encode import encode
 
         fmt, shape = FORMATS[qtype], tuple(tensor.shape)
         qdata = encode(tensor.detach().reshape(storage_shape(fmt, shape)), fmt, importance)
-        return qdata, Params(None, tensor.dtype, shape, qtype)
+        return qdata, BlockParams(None, tensor.dtype, shape, qtype)
 
     @classmethod
     def requantize_kwargs(cls, qtensor: Any) -> dict[str, Any]:
         return {"qtype": qtensor._params.qtype}
 
     @classmethod
-    def dequantize(cls, qdata: Tensor, params: Params) -> Tensor:
+    def dequantize(cls, qdata: Tensor, params: BlockParams) -> Tensor:
         shape = params.orig_shape[::-1] if params.transposed else params.orig_shape
         return routes.decode(Packed(FORMATS[params.qtype], qdata), params.orig_dtype).view(shape)
 
@@ -49,7 +51,7 @@ class Layout(kitchen.QuantizedLayout):
         return (qtensor._qdata,)
 
     @classmethod
-    def state_dict_tensors(cls, qdata: Tensor, params: Params) -> dict[str, Tensor]:
+    def state_dict_tensors(cls, qdata: Tensor, params: BlockParams) -> dict[str, Tensor]:
         return {"": qdata}  # the keys are suffixes of "<layer>.weight"
 
 

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import Any
 
 import torch
 from comfy_kitchen import tensor as kitchen
@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from comfy_nibble.kernels import routes
 from comfy_nibble.kernels.formats import PLAIN, Format
-from comfy_nibble.ops.layout import LAYOUT, Layout, Params, has_whole_rows, is_ggml, packed, storage_shape
+from comfy_nibble.ops.layout import LAYOUT, Layout, has_whole_rows, is_ggml, packed, storage_shape
 
 aten = torch.ops.aten
 Handler = Callable[..., Any]  # returns NotImplemented to leave the operation to the decoded tensor
@@ -31,7 +31,7 @@ class QuantizedTensor(kitchen.QuantizedTensor):
 
     @staticmethod
     def __tensor_unflatten__(inner_tensors: Any, ctx: Any, outer_size: Any, outer_stride: Any) -> Any:
-        return QuantizedTensor(inner_tensors["_qdata"], LAYOUT, Params(**ctx["non_tensor_fields"]))
+        return QuantizedTensor(inner_tensors["_qdata"], LAYOUT, Layout.Params(**ctx["non_tensor_fields"]))
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -41,12 +41,12 @@ class QuantizedTensor(kitchen.QuantizedTensor):
         return _rebuilt, (vars(self),)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        return _rebuilt(copy.deepcopy(vars(self), memo))
+        return _rebuilt(copy.deepcopy(self.__dict__, memo))
 
 
 def _rebuilt(attributes: dict[str, Any]) -> Any:
     tensor = QuantizedTensor(attributes["_qdata"], LAYOUT, attributes["_params"])
-    vars(tensor).update(attributes)
+    tensor.__dict__.update(attributes)
     return tensor
 
 
@@ -56,14 +56,14 @@ class _Repeated(Tensor):
     matrix: Any
 
     @staticmethod
-    def __new__(cls, matrix: Any, shape: Sequence[int]) -> "_Repeated":  # type: ignore[no-untyped-def]
+    def __new__(cls, matrix: Any, shape: Sequence[int]) -> "_Repeated":
         strides = (*[0] * (len(shape) - 2), *matrix.stride())
         self = Tensor._make_wrapper_subclass(cls, shape, strides, dtype=matrix.dtype, device=matrix.device)
         self.matrix = matrix
-        return cast(_Repeated, self)
+        return self
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if func is aten.view.default and tuple(args[1][-2:]) == args[0].matrix.shape and -1 not in args[1]:
             return cls(args[0].matrix, args[1])
         if func is aten.bmm.default and not isinstance(args[0], cls):
@@ -74,7 +74,7 @@ class _Repeated(Tensor):
 
 def wrap(blocks: Tensor, fmt: Format, shape: Sequence[int], dtype: torch.dtype, detached_view: bool = False) -> Any:
     rows, columns = storage_shape(fmt, shape)
-    params = Params(None, dtype, tuple(shape), fmt.name, detached_view=detached_view)
+    params = Layout.Params(None, dtype, tuple(shape), fmt.name, detached_view=detached_view)
     return QuantizedTensor(blocks.view(rows, fmt.bytes_for(columns)), LAYOUT, params)
 
 

@@ -20,7 +20,7 @@ def run(backend, weight, dtype=torch.float32):
 @BACKENDS
 @pytest.mark.parametrize("name", FORMATS)
 def test_any_bytes_decode_as_in_the_reference(name, backend):
-    blocks = random_blocks(FORMATS[name], 173, 768)  # more than two tasks, and not a whole number of them
+    blocks = random_blocks(FORMATS[name], 173, 768)
     for dtype in PLAIN:
         assert_same_bits(run(backend, Packed(FORMATS[name], blocks), dtype), decoded(name, blocks).to(dtype))
 
@@ -49,6 +49,14 @@ def test_plain_numbers_of_any_count_at_any_address_with_a_scale(name, backend):
     shifted = torch.cat([blocks.new_zeros(1), blocks.flatten()])[1:].view(3, -1)
     found = run(backend, Packed(fmt, shifted, scale), torch.bfloat16)
     assert_same_bits(found, (decoded(name, blocks) * scale).bfloat16())
+
+
+@BACKENDS
+@pytest.mark.parametrize(("name", "columns"), [("Q4_K", 4096), ("F16", 4099)])
+def test_a_weight_larger_than_the_caches(name, columns, backend):
+    blocks = random_blocks(FORMATS[name], 61, columns)
+    found = run(backend, Packed(FORMATS[name], blocks.repeat(71, 1)), torch.bfloat16)
+    assert_same_bits(found, decoded(name, blocks).bfloat16().repeat(71, 1))
 
 
 def test_the_cpu_route_is_the_compiled_one():

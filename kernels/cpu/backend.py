@@ -95,7 +95,7 @@ def _multiply(unit: gemm.Unit, x: Tensor, weight: Packed, addend: Tensor | None,
 
 def _dot(x: Tensor, tokens: int, weight: Packed, bias: Tensor | None, out: Tensor) -> None:
     columns, (fmt, data, scale) = x.shape[-1], weight
-    outputs, task_rows, floats = data.shape[0], _ceil(4 * rows.TASK_WEIGHTS, columns), x.float()
+    outputs, task_rows, floats = data.shape[0], _ceil(rows.TASK_WEIGHTS // 2, columns), x.float()
     operands = (data.data_ptr(), (_ONE if scale is None else scale).data_ptr(), floats.data_ptr())
     arguments = (task_rows, outputs, columns, *operands, 0 if bias is None else bias.data_ptr(), out.data_ptr())
     jobs.run(rows.dot(fmt, _NAMES[x.dtype], tokens), _ceil(outputs, task_rows), arguments)

@@ -104,8 +104,9 @@ def decoder(fmt: Format, dtype: str, scaled: bool = False, streamed: bool = Fals
     with f.range(0, spans) as i:
         if streamed:
             read_ahead(fmt, blocks + i * fmt.bytes_for(span(fmt)))
-        for n, value in enumerate(weights_at(fmt, blocks + i * fmt.bytes_for(span(fmt)))):
-            put(i * span(fmt) + 16 * n, value)
+        values = weights_at(fmt, blocks + i * fmt.bytes_for(span(fmt)))
+        for n in range(0, len(values), 2):  # in pairs, so that 16-bit results fill a whole store
+            put(i * span(fmt) + 16 * n, values[n].pick(np.arange(32), values[n + 1]))
     if fmt.block_weights == 1:
         with f.range(spans * span(fmt), weights) as i:
             put(i, _numbers_at(fmt, blocks + i * fmt.block_bytes, 1))

@@ -5,7 +5,6 @@ Scalars are int64, addresses included. A vector has one int32 or float32 a lane,
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partialmethod
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -24,6 +23,21 @@ _engines: list[Any] = []  # they own the machine code
 def _suffix(kind: Any) -> str:
     """A type as an intrinsic's name spells it."""
     return f"v{kind.count}{kind.element.intrinsic_name}"
+
+
+def _arithmetic(on_ints: str | None, on_floats: str | None = None) -> Callable[["Value", Any], "Value"]:
+    def apply(self: "Value", other: Any) -> "Value":
+        a, b = self._pair(other)
+        instruction = on_floats if a.kind == F32 else on_ints
+        assert instruction
+        return Value(self.f, getattr(self.f.code, instruction)(a.raw, b.raw))
+
+    return apply
+
+
+def _comparison(sign: str) -> Callable[["Value", Any], "Value"]:
+    """Of integers."""
+    return lambda self, other: Value(self.f, self.f.code.icmp_signed(sign, *(v.raw for v in self._pair(other))))
 
 
 class Value:
@@ -52,25 +66,18 @@ class Value:
         pair = [self, other if isinstance(other, Value) else self.f.constant(other, self.lanes)]
         return [v.real() for v in pair] if F32 in (v.kind for v in pair) else pair
 
-    def _apply(self, on_ints: str, on_floats: str, other: Any) -> "Value":
-        a, b = self._pair(other)
-        return Value(self.f, getattr(self.f.code, on_floats if a.kind == F32 else on_ints)(a.raw, b.raw))
-
-    def _compare(self, sign: str, other: Any) -> "Value":
-        return Value(self.f, self.f.code.icmp_signed(sign, *(v.raw for v in self._pair(other))))
-
-    __add__ = __radd__ = partialmethod(_apply, "add", "fadd")
-    __mul__ = __rmul__ = partialmethod(_apply, "mul", "fmul")
-    __sub__ = partialmethod(_apply, "sub", "fsub")
-    __truediv__ = partialmethod(_apply, "", "fdiv")
-    __floordiv__ = partialmethod(_apply, "udiv", "")
-    __mod__ = partialmethod(_apply, "urem", "")
-    __and__ = partialmethod(_apply, "and_", "")
-    __or__ = partialmethod(_apply, "or_", "")
-    __lshift__ = partialmethod(_apply, "shl", "")
-    __rshift__ = partialmethod(_apply, "ashr", "")
-    __lt__ = partialmethod(_compare, "<")
-    __gt__ = partialmethod(_compare, ">")
+    __add__ = __radd__ = _arithmetic("add", "fadd")
+    __mul__ = __rmul__ = _arithmetic("mul", "fmul")
+    __sub__ = _arithmetic("sub", "fsub")
+    __truediv__ = _arithmetic(None, "fdiv")
+    __floordiv__ = _arithmetic("udiv")
+    __mod__ = _arithmetic("urem")
+    __and__ = _arithmetic("and_")
+    __or__ = _arithmetic("or_")
+    __lshift__ = _arithmetic("shl")
+    __rshift__ = _arithmetic("ashr")
+    __lt__ = _comparison("<")
+    __gt__ = _comparison(">")
 
     def where(self, condition: "Value", otherwise: Any) -> "Value":
         return Value(self.f, self.f.code.select(condition.raw, *(v.raw for v in self._pair(otherwise))))
@@ -117,9 +124,8 @@ class Value:
             self.f.intrinsic(name, ir.VoidType(), value, pointer, I32(1), mask)
 
     def stream(self, value: "Value") -> None:
-        """A store past the caches, to an address that is a multiple of the value's size. Follow with `fence`."""
-        size = value.lanes * (4 if value.kind == F32 else 2)
-        store = self.f.code.store(value.raw, self._pointer(value.raw.type), align=size)
+        """A store past the caches, to an address that is a multiple of 64. Follow with `fence`."""
+        store = self.f.code.store(value.raw, self._pointer(value.raw.type), align=64)
         store.set_metadata("nontemporal", self.f.code.module.add_metadata([I32(1)]))
 
     def prefetch(self, level: int = 1) -> None:
@@ -136,7 +142,9 @@ class Value:
         if dtype == "bfloat16":
             bits = self.cast("bitcast", I32)
             is_number = Value(self.f, self.f.code.fcmp_ordered("ord", self.raw, self.raw))
-            return (bits + (bits >> 16 & 1) + 0x7FFF >> 16).where(is_number, 0x7FC0).cast("trunc", I16)
+            rounded = (bits + (bits >> 16 & 1) + 0x7FFF).where(is_number, 0x7FC00000)
+            halves = self.f.code.bitcast(rounded.raw, ir.VectorType(I16, 2 * self.lanes))
+            return Value(self.f, halves).pick(np.arange(1, 2 * self.lanes, 2))
         return self if dtype == "float32" else self.cast("fptrunc", F16)
 
 

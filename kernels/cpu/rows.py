@@ -8,7 +8,7 @@ from comfy_nibble.kernels.cpu.emit import F32, ITEM_SIZE, STORED_AS
 from comfy_nibble.kernels.cpu.jobs import Job
 from comfy_nibble.kernels.formats import Format
 
-TASK_WEIGHTS = 1 << 16
+TASK_WEIGHTS = 1 << 19
 
 
 @cache
