@@ -23,7 +23,7 @@ class Carrier(QuantizedTensor):
         return cls(packed._qdata, packed._layout_cls, packed._params)
 
     def content(self) -> Any:
-        return QuantizedTensor(self._qdata, self._layout_cls, self._params) if self.dense is None else self.dense
+        return ggml.from_blocks(self._qdata, self._params.qtype, self.shape) if self.dense is None else self.dense
 
     def dequantize(self) -> Tensor:
         return weights.decoded(self.content(), self.dtype)

@@ -7,7 +7,6 @@ loading.finish(patcher, functools.partial(this_loader, path, compute))
 
 import contextlib
 import ctypes
-import json
 import re
 import threading
 import weakref
@@ -27,7 +26,7 @@ from torch.nn import Module
 from torch.nn.modules import module as torch_modules
 
 from comfy_nibble.errors import ModelFileError, NibbleError
-from comfy_nibble.loaders import shapes
+from comfy_nibble.loaders import scales, shapes
 from comfy_nibble.loaders.carrier import Carrier
 from comfy_nibble.loaders.files import fingerprint
 from comfy_nibble.loaders.stored import MappedFile, ModelFile, StoredTensor, listed
@@ -52,7 +51,8 @@ class Loading(contextlib.ExitStack):
         super().__init__()
         if compute not in compute_option.CHOICES:
             raise NibbleError(f"compute is {compute!r}. Choose one of {', '.join(compute_option.CHOICES)}.")
-        paths = [file.path for file in ([files] if isinstance(files, ModelFile) else files)]
+        self._files = [files] if isinstance(files, ModelFile) else files
+        paths = [file.path for file in self._files]
         self.compute, self.fingerprints = compute, {path: fingerprint(path) for path in paths}
         self.path = Path(" with ".join(path.name for path in paths))  # errors name every file
         self._supplied: weakref.WeakKeyDictionary[Module, set[str]] = weakref.WeakKeyDictionary()
@@ -111,12 +111,12 @@ class Loading(contextlib.ExitStack):
             if wanted is None or not isinstance(state_dict.get(key), Tensor):
                 continue
             self._supplied.setdefault(module, set()).add(name)
+            if name == "weight" and prefix + "comfy_quant" in state_dict:
+                if self._holds_natively(module, state_dict, prefix):
+                    continue
+                scales.widen(self._files[0], state_dict, prefix[:-1])
             tensor = state_dict[key].content() if isinstance(state_dict[key], Carrier) else state_dict[key]
             keeps = isinstance(module, Stored) and name == "weight"
-            if name == "weight" and prefix + "comfy_quant" in state_dict:
-                tensor = self._native(module, state_dict, prefix, tensor)
-                if prefix + "comfy_quant" in state_dict:
-                    continue
             if tensor.shape != wanted.shape:
                 if not shapes.fits(tensor.shape, wanted.shape):
                     raise self._misfit(key, tensor, wanted)
@@ -131,28 +131,16 @@ class Loading(contextlib.ExitStack):
             if prefix + name in state_dict:
                 self._supplied.setdefault(layer, set()).add(name)
 
-    def _native(self, module: Module, state_dict: dict[str, Any], prefix: str, weight: Tensor) -> Tensor:
-        """Check a weight in one of ComfyUI's formats. Where the module cannot hold it, apply and remove its scale."""
-        try:
-            marker = json.loads(state_dict[prefix + "comfy_quant"].numpy().tobytes())
-            kind = marker["format"]
-            known = kind in comfy.quant_ops.QUANT_ALGOS
-        except (ValueError, KeyError, TypeError) as error:
-            problem = f"is damaged: {prefix + 'comfy_quant'!r} names no format. Download it again."
-            raise ModelFileError(self.path, problem) from error
-        wanted = module._parameters["weight"]
-        assert wanted is not None
-        if isinstance(module, layers.Matrices) or (isinstance(module, layers.Embedding) and kind in UNPADDED):
-            if kind in UNPADDED and weight.shape != wanted.shape:
-                raise self._misfit(prefix + "weight", weight, wanted)
-            if known:
-                return weight
-        elif kind in UNPADDED and not marker.get("convrot"):
-            del state_dict[prefix + "comfy_quant"]
-            scale = state_dict.pop(prefix + "weight_scale", torch.ones(()))
-            return weight.float() * scale.float().reshape(-1, *[1] * (weight.ndim - 1))
-        problem = f"stores {prefix + 'weight'!r} as {kind!r}, which this ComfyUI cannot run there. Update ComfyUI."
-        raise ModelFileError(self.path, problem)
+    def _holds_natively(self, module: Any, state_dict: dict[str, Any], prefix: str) -> bool:
+        """Whether the module can keep a weight that is in one of ComfyUI's own formats."""
+        key, kind = prefix + "weight", scales.marker_in(state_dict[prefix + "comfy_quant"]).get("format")
+        if kind not in comfy.quant_ops.QUANT_ALGOS:
+            raise ModelFileError(self.path, f"stores {key!r} as {kind!r}, which this ComfyUI lacks. Update ComfyUI.")
+        if kind in UNPADDED and state_dict[key].shape != module.weight.shape:
+            raise self._misfit(key, state_dict[key], module.weight)
+        if isinstance(module, layers.Embedding):
+            return kind in UNPADDED
+        return isinstance(module, layers.Matrices)
 
     def _misfit(self, key: str, found: Tensor, wanted: Tensor) -> ModelFileError:
         return ModelFileError(

@@ -67,6 +67,8 @@ def _copy(model: Module, replace: Replace) -> Any:
 def _fresh(template: Module, devices: tuple[torch.device, ...], compute: str, disable_dynamic: bool = False) -> Any:
     kind = comfy.model_patcher.ModelPatcher if disable_dynamic else comfy.model_patcher.CoreModelPatcher
     patcher = kind(_copy(template, lambda *_: None), *devices)
+    for layer in stored_layers(patcher.model).values():
+        layer.shares_weight = True
     adopt(patcher, compute)
     patcher.cached_patcher_init = _fresh, (template, devices, compute)
     return patcher

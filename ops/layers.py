@@ -12,7 +12,7 @@ from comfy.cli_args import PerformanceFeature, args
 from torch import Tensor
 
 from comfy_nibble.kernels import routes
-from comfy_nibble.ops import ggml, weights
+from comfy_nibble.ops import arranged, ggml, weights
 from comfy_nibble.ops.stored import Stored, functions
 from comfy_nibble.ops.weights import parameter
 
@@ -60,7 +60,7 @@ class Linear(Matrices, torch.nn.Linear, Mixed.Linear):
 
     def runs_natively(self, weight: Any) -> bool:
         layout = getattr(weight, "_layout_cls", ggml.LAYOUT)
-        if layout == ggml.LAYOUT:
+        if layout in (ggml.LAYOUT, arranged.LAYOUT):
             return False
         decodes = self._full_precision_mm or getattr(self, "comfy_force_cast_weights", False)
         return not (decodes and layout.startswith("TensorCoreFP8"))
@@ -109,22 +109,23 @@ class Linear(Matrices, torch.nn.Linear, Mixed.Linear):
             comfy.ops.uncast_bias_weight(self, weight, bias, token)
 
     def _native(self, x: Tensor) -> Tensor:
-        y: Tensor
         if self.streamed and x.requires_grad:  # ComfyUI's route would keep its buffer for the backward pass
             with self.fetched(x) as (weight, bias):
                 return weights.multiply(self._smoothed(x), weight, bias, False)
         if not self.weight_function and not self.bias_function:
-            y = Mixed.Linear.forward(self, x)
-            return y
+            unpatched: Tensor = Mixed.Linear.forward(self, x)
+            return unpatched
         with functions(self, (), ()):
-            y = Mixed.Linear.forward(self, x)
+            y: Tensor = Mixed.Linear.forward(self, x)
         if self.bias_function and self.bias is not None:
-            return y + (self.patched_bias(x) - self.bias.to(x))
+            y = y + (self.patched_bias(x) - self.bias.to(x))
         return y.clone() if x.requires_grad else y  # autograd forbids adding in place to its function's view
 
 
 class MoEExperts(Matrices, Mixed.MoEExperts):
     native = Mixed.MoEExperts
+    num_experts: int
+    _resident_bank: Any
 
     def __init__(
         self,
@@ -167,6 +168,7 @@ class MoEExperts(Matrices, Mixed.MoEExperts):
 
 class Embedding(Stored, Mixed.Embedding):
     native = Mixed.Embedding
+    embedding_dim: int
     takes_branches = True
 
     def __init__(self, *args: Any, device: Any = None, dtype: Any = None, **kwargs: Any) -> None:
@@ -180,8 +182,11 @@ class Embedding(Stored, Mixed.Embedding):
             y: Tensor = super().forward(ids, out_dtype=out_dtype or self.weight.dtype)
             return y
         if ggml.is_ggml(self.weight):
-            comfy.ops.run_every_op()
-            y = self._rows(ids, out_dtype or self.weight.dtype)
+            y = self._rows(self.weight, ids, out_dtype or self.weight.dtype)
+        elif arranged.is_arranged(self.weight):  # the file lacks the last rows, which are zeros
+            table = arranged.source(self.weight)
+            y = self._rows(table, ids.clamp(max=len(table) - 1), out_dtype or table.dtype)
+            y.masked_fill_(ids[..., None] >= len(table), 0)
         else:
             with functions(self, (), ()):
                 y = super().forward(ids, out_dtype=out_dtype)
@@ -189,11 +194,12 @@ class Embedding(Stored, Mixed.Embedding):
             branch.add_rows(y, ids)
         return y
 
-    def _rows(self, ids: Tensor, dtype: torch.dtype) -> Tensor:
+    def _rows(self, weight: Any, ids: Tensor, dtype: torch.dtype) -> Tensor:
         """Only the blocks of these rows travel to the device, and only they are decoded."""
-        table, width = ggml.packed(self.weight), self.embedding_dim
+        comfy.ops.run_every_op()
+        table, width = ggml.packed(weight), self.embedding_dim
         rows = ids.flatten().to(table.blocks.device)
-        if ggml.has_whole_rows(self.weight):
+        if ggml.has_whole_rows(weight):
             blocks = table.blocks.index_select(0, rows).to(ids.device)
             return routes.decode(table._replace(blocks=blocks), dtype).view(*ids.shape, width)
         # The storage has one block a row, and a row of the table starts anywhere in one.

@@ -16,8 +16,8 @@ import comfy.utils
 import torch
 from comfy.patcher_extension import CallbacksMP, WrappersMP
 
+from comfy_nibble.ops import arranged, ggml, patches, prefetch, sizes, weights
 from comfy_nibble.ops import compute as compute_option
-from comfy_nibble.ops import ggml, patches, prefetch, sizes, weights
 from comfy_nibble.ops.layers import Matrices
 from comfy_nibble.ops.patches import Patch, Prepared
 from comfy_nibble.ops.reading import Reading
@@ -51,13 +51,14 @@ def _is_small(layer: torch.nn.Module) -> bool:
 class Patcher(Reading, Host):
     """Mixed into whichever class ComfyUI chose."""
 
+    patches: dict[str, list[Patch]]
     _holding = False
     _switching = False
     _needs: tuple[Any, sizes.Needs] | None = None
 
     @property
     def _loaded(self) -> Loaded:
-        loaded: Loaded = vars(self.model).setdefault("nibble_loaded", Loaded())
+        loaded: Loaded = self.model.nibble_loaded
         return loaded
 
     # ---- Which keys are ours
@@ -245,7 +246,7 @@ class Patcher(Reading, Host):
     # ---- Patches
 
     def _release(self) -> None:
-        vars(self.model)["nibble_loaded"] = Loaded(factors_on_device=self._loaded.factors_on_device)
+        self.model.nibble_loaded = Loaded(factors_on_device=self._loaded.factors_on_device)
         for layer in stored_layers(self.model).values():
             patches.install(layer, Prepared())
 
@@ -298,22 +299,25 @@ def _mixed_into(host_class: type) -> type:
 
 
 def _on_clone(parent: Any, clone: Any) -> None:
-    clone.__class__ = _mixed_into(type(clone))  # a clone without DynamicVRAM is a plain ModelPatcher
+    clone.__class__ = _mixed_into(clone.__class__)  # a clone without DynamicVRAM is a plain ModelPatcher
     clone.size = parent.size
+    if not hasattr(clone.model, "nibble_loaded"):  # another pack's factory made the model
+        clone.model.nibble_loaded = Loaded()
 
 
 def adopt(patcher: Any, compute: str = "auto") -> None:
     """Make a patcher, whose model was built from our operations, and all its clones handle stored weights."""
     if patcher.loaded_size():  # some of ComfyUI's loaders send a model straight to the device
         comfy.model_management.unload_model_and_clones(patcher)
-    patcher.__class__ = _mixed_into(type(patcher))
-    patcher.size, patcher._needs = 0, None
+    patcher.__class__ = _mixed_into(patcher.__class__)
+    patcher.size, patcher._needs, patcher.model.nibble_loaded = 0, None, Loaded()
     patcher.remove_callbacks_with_key(CallbacksMP.ON_CLONE, KEY)
     patcher.add_callback_with_key(CallbacksMP.ON_CLONE, KEY, _on_clone)
     patcher.remove_wrappers_with_key(WrappersMP.APPLY_MODEL, KEY)
     patcher.add_wrapper_with_key(WrappersMP.APPLY_MODEL, KEY, prefetch.by_block)
     matrices = [layer for layer in patcher.model.modules() if isinstance(layer, Matrices)]
-    formats = {layer: ggml.packed(layer.weight).format for layer in matrices if ggml.is_ggml(layer.weight)}
+    sources = {layer: arranged.source(layer.weight) for layer in matrices}
+    formats = {layer: ggml.packed(source).format for layer, source in sources.items() if ggml.is_ggml(source)}
     in_blocks = {layer: (fmt, layer.weight.numel()) for layer, fmt in formats.items() if fmt.name not in weights.PLAIN}
     fast = compute_option.wants_fast(compute, list(in_blocks.values()))
     for layer in matrices:

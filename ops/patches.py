@@ -68,8 +68,8 @@ class Merge:
         merged = weight.float()
         needs_base = any(_kind(patch) == "model_as_lora" for patch in self.patches)
         base = {self.key: [(merged.clone(),)]} if needs_base else None
-        merged = comfy.lora.calculate_weight(self.patches, merged, self.key, torch.float32, base)
-        return merged.to(weight.dtype)
+        patched: Tensor = comfy.lora.calculate_weight(self.patches, merged, self.key, torch.float32, base)
+        return patched.to(weight.dtype)
 
 
 @dataclass(frozen=True, eq=False)

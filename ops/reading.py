@@ -8,7 +8,7 @@ import torch
 from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor
 
-from comfy_nibble.ops import ggml, weights
+from comfy_nibble.ops import arranged, ggml, weights
 from comfy_nibble.ops.patches import Merge
 from comfy_nibble.ops.stored import Stored, stored_layers
 
@@ -102,7 +102,7 @@ class Reading(Host):
 
         bias = {} if layer.bias is None else {"bias": value("bias")}
         if f"{name}.weight" not in self.patches:
-            if not ggml.is_ggml(layer.weight):
+            if not ggml.is_ggml(arranged.source(layer.weight)):
                 return {key: tensor.to("cpu") for key, tensor in layer.native.state_dict(layer).items()} | bias
             if (numbers := weights.numbers(layer.home)) is not None:
                 return {"weight": numbers.to("cpu")} | bias

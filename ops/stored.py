@@ -10,7 +10,7 @@ import torch
 from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor
 
-from comfy_nibble.ops import ggml, weights
+from comfy_nibble.ops import arranged, ggml, weights
 from comfy_nibble.ops.weights import parameter
 
 SMALL = 1 << 14  # fewer plain numbers than this are not worth keeping in the file
@@ -42,6 +42,7 @@ class Stored(torch.nn.Module):
 
     native: Any = None  # ComfyUI's class that loads and runs its own quantized formats, where there is one
     scale_names: tuple[str, ...] = ()
+    shares_weight = False  # with another model, which keeps it in RAM wherever ours goes
     streamed = False  # ComfyUI brings the weight to the device on each call
     held = False  # ComfyUI is deciding where layers go; the patcher moves them afterwards
     comfy_force_forward = True  # newer hosts have fused routes that skip `forward`; they suit native formats only
@@ -67,13 +68,15 @@ class Stored(torch.nn.Module):
     # ---- Loading
 
     def keeps(self, weight: Any) -> bool:
-        return ggml.is_ggml(weight) or (weight.dtype in weights.TYPE_OF and weight.numel() >= SMALL)
+        return ggml.is_ggml(arranged.source(weight)) or (weight.dtype in weights.TYPE_OF and weight.numel() >= SMALL)
 
     def hold(self, weight: Any) -> None:
         """Take any tensor of the layer's shape, plain or GGML, as the weight."""
         dtype = self.weight.dtype
         if not self.keeps(weight):
             weight = weights.decoded(weight, dtype).clone()
+        elif arranged.is_arranged(weight):
+            weight = arranged.of(arranged.source(weight).to(dtype), weight._params.arrangement)
         elif ggml.is_ggml(weight):
             weight = ggml.from_blocks(ggml.blocks(weight), weight._params.qtype, weight.shape, dtype)
         else:  # ComfyUI's loading code may hand over a float32 tensor that it made from a smaller one
@@ -144,8 +147,11 @@ class Stored(torch.nn.Module):
             self._remember(home)
         return self
 
+    def _returns_to(self, home: Any) -> bool:
+        return bool(home.is_cpu) and (self.shares_weight or weights.file_of(home) is not None)
+
     def _remember(self, home: Any) -> None:
-        if self.weight is not home and weights.file_of(home) is not None:
+        if self.weight is not home and self._returns_to(home):
             self.weight.home = home
 
     def place(self, device: torch.device, pinnable: bool = False) -> None:
@@ -153,8 +159,9 @@ class Stored(torch.nn.Module):
         weight, home = self.weight, self.home
         if getattr(weight, "placed", None) == (device, pinnable):
             return
-        if comfy.model_management.is_device_cpu(device) and weights.file_of(home) is not None:
-            self.weight = parameter(weights.moved(home, device, copy=True)) if pinnable else home
+        if comfy.model_management.is_device_cpu(device) and self._returns_to(home):
+            must_copy = pinnable and weights.file_of(home) is not None
+            self.weight = parameter(weights.moved(home, device, copy=True)) if must_copy else home
         elif weight.device != device:
             self.weight = parameter(weights.moved(weight, device))
         self._remember(home)

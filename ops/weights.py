@@ -9,7 +9,7 @@ from torch import Tensor
 
 from comfy_nibble.kernels import routes
 from comfy_nibble.kernels.formats import FORMATS, Packed
-from comfy_nibble.ops import ggml
+from comfy_nibble.ops import arranged, ggml
 
 FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 FP8 = {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2}
@@ -57,6 +57,9 @@ def decoded(weight: Any, dtype: torch.dtype) -> Tensor:
 
 def multiply(x: Tensor, weight: Any, bias: Tensor | None, fast: bool) -> Tensor:
     """x [..., K] @ weight.T + bias, in x's dtype."""
+    if arranged.is_arranged(weight):
+        y = arranged.multiply(x, weight, lambda x, source: multiply(x, source, None, fast))
+        return y if bias is None else y + bias
     rows = matrix(weight)
     if rows is None:
         return torch.nn.functional.linear(x, decoded(weight, x.dtype).to(x.device), bias)
@@ -69,9 +72,9 @@ def multiply(x: Tensor, weight: Any, bias: Tensor | None, fast: bool) -> Tensor:
 
 
 def moved(weight: Any, device: torch.device, copy: bool = False) -> Any:
-    """A quantized weight's `.to(device)`, which also works in another inference mode than the weight was made in."""
+    """A quantized weight's `.to(device)`, which for any layout copies only if it must or is asked to."""
     params = weight._params.to_device(device)
-    return QuantizedTensor(weight._qdata.to(device, copy=copy), weight._layout_cls, params.clone() if copy else params)
+    return weight._copy_with(weight._qdata.to(device, copy=copy), params.clone() if copy else params)
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:

@@ -15,20 +15,7 @@ from comfy_nibble.loaders import live
 from comfy_nibble.loaders.model import load_model
 from comfy_nibble.ops import ggml, weights
 from comfy_nibble.tests import fake_gpu, gguf_files, host_models, tiny_models
-from comfy_nibble.tests.host_models import (
-    BESIDE,
-    DOWN,
-    MLP,
-    PLAIN,
-    QKV,
-    SIZES,
-    SLICES,
-    assert_differ,
-    assert_same,
-    noise,
-    patched,
-    sample,
-)
+from comfy_nibble.tests.host_models import BESIDE, DOWN, MLP, PLAIN, QKV, SLICES, assert_same, noise, patched, sample
 
 as_in_a_node, flux = host_models.as_in_a_node, host_models.flux
 SOME_MODES = ["cpu", "lowvram", "streamed"]
@@ -91,7 +78,7 @@ def test_the_compute_dtype_can_be_set(flux, mode):
         model = in_bf16(load_model(flux.path, "exact"))
         found = sample(model)
         assert model.get_model_object(QKV).branches[0].up.dtype == torch.bfloat16
-    assert_differ(found, full)
+    host_models.assert_differ(found, full)
     assert_same(found, full, 1.5 * tiny_models.relative_error(expected, full))
 
 
@@ -132,7 +119,7 @@ def test_a_copy_for_another_gpu_has_the_patches_and_its_own_layers(flux, mode):
 
 def test_cfg_is_split_over_two_devices(flux, monkeypatch):
     def run(model):
-        positive, negative = (tiny_models.conditioning("flux", seed, 3, **SIZES) for seed in (0, 1))
+        positive, negative = (tiny_models.conditioning("flux", seed, 3, **host_models.SIZES) for seed in (0, 1))
         start = noise(1, 16, 4, 4, scale=1)
         return comfy.sample.sample(
             model, start, 2, 2.0, "euler", "simple", positive, negative, start, disable_pbar=True
@@ -171,7 +158,7 @@ def test_a_lora_trains_on_a_quantized_base(flux, tmp_path, bypass, mode):
     def trained(model):
         options = {
             "model": model, "latents": {"samples": noise(1, 16, 4, 4, scale=1)}, "batch_size": 1, "steps": 2,
-            "positive": tiny_models.conditioning("flux", tokens=3, **SIZES), "grad_accumulation_steps": 1,
+            "positive": tiny_models.conditioning("flux", tokens=3, **host_models.SIZES), "grad_accumulation_steps": 1,
             "learning_rate": 0.1, "rank": 2, "optimizer": "SGD", "loss_function": "MSE", "seed": 0,
             "training_dtype": "fp32", "lora_dtype": "fp32", "quantized_backward": False, "algorithm": "LoRA",
             "gradient_checkpointing": True, "checkpoint_depth": 1, "offloading": True, "existing_lora": "[None]",
@@ -227,3 +214,5 @@ def test_a_live_model_gets_other_weights_and_keeps_its_patches(flux, other, mode
         assert_same(sample(rebuilt), after)
         assert_same(sample(rebuilt.clone(force_deepcopy=True, disable_dynamic=True)), after)
         assert_same(sample(model), first if source == "native" else before)
+        host.unload_all_models()
+        assert rebuilt.get_model_object(QKV).weight.data_ptr() == blocks.data_ptr()

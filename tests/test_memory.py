@@ -136,6 +136,16 @@ def test_transfers_overlap_the_block_before(flux):
     assert step_time(True) < step_time(False)
 
 
+def test_the_heaviest_blocks_become_resident_first(flux):
+    with fake_gpu.device(dynamic=True, budget=flux.size // 4):
+        model = load_model(flux.path)
+        sample(model)
+        layers = stored_layers(model.model).items()
+        resident = [name for name, layer in layers if "blocks" in name and is_paged(layer) and layer._v_signature]
+    assert {name.rsplit(".", 2)[0] for name in resident} >= {f"diffusion_model.double_blocks.{i}" for i in range(2)}
+    assert not any("single_blocks" in name for name in resident)
+
+
 def test_a_layer_from_elsewhere_does_not_overwrite_an_open_block(flux):
     """As an image adapter does, from an attention patch."""
     expected = sample(load_model(flux.path))

@@ -31,7 +31,6 @@ from comfy_nibble.tests.host_models import (
     sample,
 )
 
-
 as_in_a_node = host_models.as_in_a_node
 
 

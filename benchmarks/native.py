@@ -1,0 +1,73 @@
+"""Native FP8 and INT8 files through our loader and through ComfyUI's, and what one call of a Linear costs."""
+
+import argparse
+import logging
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import comfy.model_management
+import comfy.ops
+import comfy.sd
+import safetensors.torch
+import torch
+
+from comfy_nibble.benchmarks.targets import at_most
+from comfy_nibble.kernels.formats import FORMATS
+from comfy_nibble.loaders.model import load_model
+from comfy_nibble.measure import layers, meters
+from comfy_nibble.ops import ggml
+from comfy_nibble.ops.layers import Linear
+from comfy_nibble.tests import host_models, tiny_models
+
+DEVICE = comfy.model_management.get_torch_device()
+ON_CPU = DEVICE.type == "cpu"
+SIZES = {"hidden": 1024, "depth": 1, "single": 2} if ON_CPU else {"hidden": 3072, "depth": 2, "single": 4}
+INPUTS = {80: (16, 16), 1028: (128, 60)} if ON_CPU else {1536: (512, 64), 4608: (512, 128)}
+KINDS = ("unscaled FP8", "float8_e4m3fn", "int8_tensorwise")
+
+
+def one_call() -> None:
+    """So small a layer that the time is all Python and launch."""
+    dtype = torch.float32 if ON_CPU else torch.bfloat16
+    theirs, ours = comfy.ops.disable_weight_init.Linear(256, 16, dtype=dtype), Linear(256, 16, dtype=dtype)
+    blocks = layers.random_weight(FORMATS["Q4_K"], 16, 256, torch.device("cpu")).blocks
+    ours.load_state_dict({"weight": ggml.from_blocks(blocks, "Q4_K", (16, 256)), "bias": torch.zeros(16)})
+    theirs.load_state_dict({"weight": ours.weight.dequantize(), "bias": ours.bias})
+    x = layers.noise(1, 1, 256).to(DEVICE, dtype)
+    t = meters.seconds({"ours": partial(ours.to(DEVICE), x), "theirs": partial(theirs.to(DEVICE), x)}, DEVICE, 30)
+    extra = at_most(1e6 * (t["ours"] - t["theirs"]), 15, " us")
+    print(f"A call of a Q4_K Linear takes {extra} more than ComfyUI's dense one ({1e6 * t['theirs']:.1f} us)")
+
+
+def compare(path: Path, kind: str, rounds: int) -> None:
+    tensors = tiny_models.state_dict("flux", dtype=torch.bfloat16, **SIZES)
+    if kind == "unscaled FP8":
+        safetensors.torch.save_file({key: value.to(torch.float8_e4m3fn) for key, value in tensors.items()}, path)
+    else:
+        host_models.write_native(path, tensors, kind)
+    models = {"ours": load_model(path), "theirs": comfy.sd.load_diffusion_model(str(path))}
+    for tokens, (text, side) in INPUTS.items():
+        inputs = tiny_models.conditioning("flux", tokens=text), tiny_models.latent("flux", side)
+        runs = {name: partial(tiny_models.sample, m, *inputs, steps=1 if ON_CPU else 8) for name, m in models.items()}
+        t = meters.seconds(runs, DEVICE, rounds)
+        print(f"{kind:16}{tokens:5} tokens: {at_most(t['ours'] / t['theirs'], 1.05)} ComfyUI's time", flush=True)
+    comfy.model_management.unload_all_models()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kinds", nargs="*", choices=KINDS, default=KINDS)
+    parser.add_argument("--rounds", type=int, default=6)
+    options = parser.parse_args()
+    logging.disable(logging.WARNING)
+    meters.warm_heap()
+    print(meters.describe(DEVICE))
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, torch.inference_mode():
+        one_call()
+        for number, kind in enumerate(options.kinds):
+            compare(Path(folder, f"{number}.safetensors"), kind, options.rounds)
+
+
+if __name__ == "__main__":
+    main()
