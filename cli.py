@@ -11,6 +11,8 @@ from comfy_nibble.errors import NibbleError
 # Each is a module in commands/ with `add_arguments(parser)` and `run(args)`. Its docstring is its help.
 COMMANDS = [
     "run",
+    "quantize",
+    "cache",
     "inspect",
     "bench",
 ]

@@ -2,10 +2,18 @@
 
 from comfy_api.latest import ComfyExtension, io
 
-from comfy_nibble.nodes import loaders
+from comfy_nibble.nodes import components, loaders, quantize
 
 NODES = [
     loaders.LoadModel,
+    components.LoadTextEncoder,
+    components.LoadCheckpoint,
+    components.LoadVAE,
+    components.LoadControlNet,
+    quantize.QuantizeModel,
+    quantize.SaveModel,
+    quantize.QuantizeFile,
+    quantize.Recipe,
 ]
 
 

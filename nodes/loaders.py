@@ -1,11 +1,12 @@
 """The loader nodes. Each imports its loader when it runs, which keeps ComfyUI's start quick."""
 
+from pathlib import Path
 from typing import Any
 
 from comfy_api.latest import io
 
 from comfy_nibble.loaders.files import fingerprint
-from comfy_nibble.nodes import folders
+from comfy_nibble.nodes import folders, on_load
 from comfy_nibble.ops import compute
 
 CATEGORY = "model/loaders"
@@ -37,6 +38,7 @@ class LoadModel(io.ComfyNode):
                     options=folders.names("diffusion_models"),
                     tooltip="A file in models/diffusion_models or models/unet.",
                 ),
+                on_load.quantize_input(),
                 compute_input(),
                 io.Combo.Input(
                     "add_on",
@@ -55,8 +57,12 @@ class LoadModel(io.ComfyNode):
         return [fingerprint(folders.path("diffusion_models", name)) for name in (model_name, add_on) if name != "none"]
 
     @classmethod
-    def execute(cls, model_name: str, compute: str = "auto", add_on: str = "none") -> io.NodeOutput:
+    def execute(
+        cls, model_name: str, quantize: str = "none", compute: str = "auto", add_on: str = "none"
+    ) -> io.NodeOutput:
         from comfy_nibble.loaders.model import load_model
 
-        extra = None if add_on == "none" else folders.path("diffusion_models", add_on)
-        return io.NodeOutput(load_model(folders.path("diffusion_models", model_name), compute, add_on=extra))
+        def file(name: str) -> Path:
+            return on_load.quantized(folders.path("diffusion_models", name), quantize)
+
+        return io.NodeOutput(load_model(file(model_name), compute, add_on=None if add_on == "none" else file(add_on)))

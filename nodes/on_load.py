@@ -1,0 +1,45 @@
+"""The loaders' `quantize` input, and the progress bar that every quantizing node shows."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import comfy.model_management
+import comfy.utils
+import folder_paths
+from comfy_api.latest import io
+
+from comfy_nibble.quantize import presets, store
+
+NONE = "none"
+
+
+def quantize_input() -> Any:
+    return io.Combo.Input(
+        "quantize",
+        options=[NONE, *presets.presets()],
+        default=NONE,
+        optional=True,
+        tooltip="Quantizes the file the first time it is loaded, and keeps the result in models/nibble_cache. "
+        "Q8_0 is close to lossless at half the size; Q4_K_M is under a third.",
+    )
+
+
+def progress() -> Callable[[int, int], None]:
+    """Moves the node's bar, and raises once the user cancels."""
+    bar = comfy.utils.ProgressBar(1)
+
+    def report(done: int, total: int) -> None:
+        comfy.model_management.throw_exception_if_processing_interrupted()
+        bar.update_absolute(done, max(total, 1))
+
+    return report
+
+
+def quantized(path: Path, quantize: str) -> Path:
+    """The file to load. Pass this very object on: the cache keeps the file for as long as it lives."""
+    if quantize.lower() == NONE:
+        return path
+    from comfy_nibble.quantize import cache
+
+    return cache.quantized(path, quantize, Path(folder_paths.models_dir, store.FOLDER), progress())

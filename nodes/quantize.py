@@ -1,0 +1,162 @@
+"""The nodes that quantize. Each imports the quantizer when it runs, which keeps ComfyUI's start quick."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import folder_paths
+from comfy_api.latest import io, ui
+
+from comfy_nibble.errors import NibbleError
+from comfy_nibble.loaders.files import fingerprint
+from comfy_nibble.nodes import folders, on_load
+from comfy_nibble.nodes.loaders import compute_input
+from comfy_nibble.quantize import presets
+
+CATEGORY = "model/quantize"
+SOURCE_FOLDERS = ("diffusion_models", "text_encoders", "checkpoints", "controlnet")
+RecipeType = io.Custom("NIBBLE_RECIPE")
+
+
+def _preset_input() -> Any:
+    tooltip = "Upper case: GGUF. Lower case: ComfyUI's own formats, which it loads without this pack."
+    return io.Combo.Input("preset", options=list(presets.presets()), default="Q4_K_M", tooltip=tooltip)
+
+
+def _recipe_input() -> Any:
+    return RecipeType.Input("recipe", optional=True, tooltip="Rules that override the preset for some tensors.")
+
+
+def _reported(value: Any, report: str) -> io.NodeOutput:
+    logging.info(f"Nibble: {report}")
+    return io.NodeOutput(value, ui=ui.PreviewText(report))
+
+
+def _numbered(folder: str, prefix: str, suffix: str) -> Path:
+    """A new name where the loaders of `folder` look: under the output folder if they look there."""
+    listed = [Path(path) for path in folder_paths.get_folder_paths(folder)]
+    base = next((path for path in listed if path.parent == Path(folder_paths.get_output_directory())), listed[0])
+    if "\0" in prefix or not (base / prefix / "..").resolve().is_relative_to(base.resolve()):
+        raise NibbleError(f"The filename_prefix {prefix!r} leads out of {base}. Use a name, or subfolder/name.")
+    directory, name, number, *_ = folder_paths.get_save_image_path(prefix, str(base))
+    return Path(directory, f"{name}_{number:05}_{suffix}")
+
+
+def _saved(source: Any, preset: str, recipe: Any, folder: str, prefix: str) -> io.NodeOutput:
+    from comfy_nibble.quantize import convert, plans
+
+    plan = plans.make(source, presets.preset_named(preset), recipe)
+    target = _numbered(folder, f"{prefix}-{plan.preset.name}", convert.suffix(plan.preset))
+    return _reported(str(target), f"{convert.write(plan, target, on_load.progress())}\n{target}")
+
+
+class Recipe(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="NibbleRecipe",
+            display_name="Quantization Recipe (Nibble)",
+            category=CATEGORY,
+            description="Rules that give some tensors another type than the preset does.",
+            inputs=[
+                io.String.Input(
+                    "rules",
+                    multiline=True,
+                    default="",
+                    placeholder="double_blocks.0.* = Q8_0\nmodulation = keep",
+                    tooltip="One `pattern = type` a line. A pattern may match anywhere in a tensor's name, "
+                    "* stands for anything, and the first rule that matches wins.",
+                )
+            ],
+            outputs=[RecipeType.Output(display_name="recipe")],
+        )
+
+    @classmethod
+    def execute(cls, rules: str) -> io.NodeOutput:
+        from comfy_nibble.quantize import recipes
+
+        return io.NodeOutput(recipes.parse(rules))
+
+
+class QuantizeModel(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="NibbleQuantizeModel",
+            display_name="Quantize Model (Nibble)",
+            category=CATEGORY,
+            description="Quantizes a loaded model in memory. Merges are baked in; LoRAs stay exact, as patches.",
+            search_aliases=["gguf", "fp8"],
+            inputs=[io.Model.Input("model"), _preset_input(), compute_input(), _recipe_input()],
+            outputs=[io.Model.Output()],
+        )
+
+    @classmethod
+    def execute(cls, model: Any, preset: str, compute: str = "auto", recipe: Any = None) -> io.NodeOutput:
+        from comfy_nibble.quantize import live
+
+        model, report = live.quantized(model, presets.preset_named(preset), recipe, compute, on_load.progress())
+        return _reported(model, str(report))
+
+
+class SaveModel(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        tooltip = "A name, or subfolder/name, in output/diffusion_models. The preset and a number are added."
+        return io.Schema(
+            node_id="NibbleSaveModel",
+            display_name="Save Quantized Model (Nibble)",
+            category=CATEGORY,
+            description="Bakes the model's LoRAs and merges in at full precision, quantizes it and saves it.",
+            search_aliases=["gguf", "export"],
+            inputs=[
+                io.Model.Input("model"),
+                _preset_input(),
+                io.String.Input("filename_prefix", default="Nibble", tooltip=tooltip),
+                _recipe_input(),
+            ],
+            outputs=[io.String.Output(display_name="path")],
+            is_output_node=True,
+        )
+
+    @classmethod
+    def execute(cls, model: Any, preset: str, filename_prefix: str, recipe: Any = None) -> io.NodeOutput:
+        from comfy_nibble.quantize import live
+
+        return _saved(live.for_saving(model), preset, recipe, "diffusion_models", filename_prefix)
+
+
+def _source_path(source: str) -> Path:
+    folder, _, name = source.partition("/")
+    if folder not in SOURCE_FOLDERS:
+        raise NibbleError(f"{source!r} is not in one of {', '.join(SOURCE_FOLDERS)}. Choose a file from the list.")
+    return folders.path(folder, name)
+
+
+class QuantizeFile(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        names = [f"{folder}/{name}" for folder in SOURCE_FOLDERS for name in folders.names(folder)]
+        return io.Schema(
+            node_id="NibbleQuantizeFile",
+            display_name="Quantize File (Nibble)",
+            category=CATEGORY,
+            description="Quantizes a model file into a new one that the loaders list, without loading the model.",
+            search_aliases=["gguf", "convert"],
+            inputs=[io.Combo.Input("source", options=names), _preset_input(), _recipe_input()],
+            outputs=[io.String.Output(display_name="path")],
+            is_output_node=True,
+        )
+
+    @classmethod
+    def fingerprint_inputs(cls, source: str, **_: Any) -> Any:
+        return fingerprint(_source_path(source))
+
+    @classmethod
+    def execute(cls, source: str, preset: str, recipe: Any = None) -> io.NodeOutput:
+        from comfy_nibble.loaders.files import open_model_file
+        from comfy_nibble.quantize import convert, sources
+
+        path = _source_path(source)
+        found = sources.of_file(open_model_file(path))
+        return _saved(found, preset, recipe, source.partition("/")[0], convert.stem(path))

@@ -1,0 +1,1 @@
+"""Makes quantized models: source -> plan -> encode -> stream to disk -> verify -> publish."""

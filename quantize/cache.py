@@ -1,0 +1,140 @@
+"""The files behind the loaders' `quantize`: made once for each source's content, preset and recipe version."""
+
+import contextlib
+import hashlib
+import json
+import logging
+import os
+import weakref
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import filelock
+
+from comfy_nibble.errors import ModelFileError
+from comfy_nibble.loaders import dialects, files
+from comfy_nibble.loaders.stored import ModelFile
+from comfy_nibble.quantize import convert, digests, disk, families, plans, presets, sources, store
+from comfy_nibble.quantize.encoding import Progress
+from comfy_nibble.quantize.presets import FLOATS, Preset
+
+if TYPE_CHECKING:
+    ConcretePath = Path
+else:
+    ConcretePath = type(Path())  # before Python 3.12, Path itself cannot be subclassed
+
+
+class HeldPath(ConcretePath):
+    """No process evicts the entry while this object lives. A loader's mappings and its way to reload both keep it."""
+
+
+def quantized(path: Path, preset_name: str, root: Path, progress: Progress = lambda *_: None) -> Path:
+    """The source in that preset, from the cache in `root`; `path` itself if the preset would not shrink it."""
+    preset, folder, limit = presets.preset_named(preset_name), root / store.LAYOUT, store.limit()
+    memo = folder / "sources" / f"{_digest(str(path.absolute()))}.json"
+    known = store.read_record(memo)
+    if not _is_current(known):
+        known = {}
+    elif entry := _held(folder, _key(known, preset)):
+        return entry
+    file = files.open_model_file(path)
+    if (plan := _worthwhile(file, preset)) is None:
+        logging.info(f"Nibble: {preset.name} would not make {path.name} smaller, so it is loaded as it is.")
+        return path
+
+    def waiting() -> None:
+        progress(0, sum(map(len, file.parts)))
+
+    if not known:
+        store.write_record(memo, known := _identified(file, waiting))
+    key = _key(known, preset)
+    with _turn(folder, waiting):
+        if entry := _held(folder, key):  # another process made it, or it was made from a copy
+            return entry
+        for damaged in (entry for entry in store.entries(folder) if entry.key == key):
+            damaged.remove()
+        store.evict(folder, limit - plan.size)
+        target = folder / f"{convert.stem(path)[:48]}-{preset.name}.{key}{convert.suffix(preset)}"
+        logging.info(f"Nibble: {convert.write(plan, target, progress, overwrite=True, sha256=known['sha256'])}")
+        held = _hold(target)
+        store.write_record(store.record_of(folder, key), {"file": target.name, "state": _vouched(target)})
+        return held
+
+
+def _worthwhile(file: ModelFile, preset: Preset) -> plans.Plan | None:
+    source = sources.of_file(file)
+    try:
+        plan = plans.make(source, preset)
+    except plans.NothingToQuantizeError:
+        return None
+    if preset.type in FLOATS:
+        return plan if any(step.outcome == plans.QUANTIZED and not step.copies for step in plan.steps) else None
+    return plan if any(step.size < step.weight.size for step in plan.steps if step.outcome == plans.QUANTIZED) else None
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
+
+
+def _key(known: dict[str, Any], preset: Preset) -> str:
+    return _digest([known["sha256"], known["config"], preset.name, families.RECIPE_VERSION, convert.FORMAT_VERSION])
+
+
+def _states(paths: Any) -> dict[str, list[int] | None]:
+    return {str(path): list(digests.state(path)) if os.path.exists(path) else None for path in paths}
+
+
+def _is_current(known: dict[str, Any]) -> bool:
+    states = known.get("states")
+    return isinstance(states, dict) and {"sha256", "config"} <= known.keys() and states == _states(states)
+
+
+def _identified(file: ModelFile, waiting: Callable[[], None]) -> dict[str, Any]:
+    parts = [part.path.absolute() for part in file.parts]
+    states = _states([file.path.absolute(), files.config_path(file.path.absolute()), *parts])
+    sha256 = digests.finish([digests.begin(part) for part in parts], waiting)
+    if states != _states(states):
+        raise ModelFileError(file.path, "changed while it was read. Wait until it is fully written, then run again.")
+    return {"states": states, "sha256": sha256, "config": _digest(dialects.metadata(file).get("config"))}
+
+
+@contextlib.contextmanager
+def _turn(folder: Path, waiting: Callable[[], None]) -> Iterator[None]:
+    """One process at a time makes and evicts entries."""
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(folder / "build.lock")
+    while not lock.is_locked:
+        waiting()
+        with contextlib.suppress(filelock.Timeout):
+            lock.acquire(timeout=0.2)
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _vouched(path: Path) -> list[int]:
+    status = path.stat()
+    return [status.st_size, status.st_mtime_ns]
+
+
+def _hold(path: Path) -> Path:
+    held, file = HeldPath(path), open(path, "rb")
+    weakref.finalize(held, file.close)
+    disk.hold(file)
+    return held
+
+
+def _held(folder: Path, key: str) -> Path | None:
+    """The entry, unless it is missing or damaged."""
+    record = store.record_of(folder, key)
+    for entry in (entry for entry in store.entries(folder) if entry.key == key):
+        with contextlib.suppress(OSError, ModelFileError):
+            held = _hold(entry.path)
+            if store.read_record(record) == {"file": held.name, "state": _vouched(held)}:
+                files.open_model_file(entry.path)
+                with contextlib.suppress(OSError):  # a cache that is read-only still serves
+                    os.utime(record)
+                return held
+    return None

@@ -1,0 +1,124 @@
+"""A plan becomes a file. Needs no ComfyUI."""
+
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from comfy_nibble.errors import NibbleError
+from comfy_nibble.loaders import checks, files, scales
+from comfy_nibble.loaders.stored import listed
+from comfy_nibble.quantize import baking, digests, disk, families, native, writers
+from comfy_nibble.quantize.encoding import Encoder, Progress
+from comfy_nibble.quantize.plans import Plan
+from comfy_nibble.quantize.presets import FLOATS, GGUF, Preset
+from comfy_nibble.quantize.report import Report
+
+FORMAT_VERSION = 1  # of the `nibble.` keys and of how tensors are stored; docs/quantize.md describes it
+_LONGEST_NAME = 127  # bytes that ComfyUI-GGUF's patched llama.cpp and stable-diffusion.cpp allow
+
+
+def suffix(preset: Preset) -> str:
+    return f".{preset.container.lower()}"
+
+
+def stem(path: Path) -> str:
+    """A model's name, without its ending or its part's number."""
+    return path.absolute().name if path.is_dir() else path.stem.partition(".safetensors")[0].partition("-0000")[0]
+
+
+def container_for(target: Path, preset: Preset) -> str:
+    container = files.CONTAINERS.get(target.suffix.lower())
+    if container is None or (container != preset.container and preset.type not in FLOATS):
+        raise NibbleError(f"{preset.name} makes a {preset.container} file. End {target.name} in {suffix(preset)}.")
+    return container
+
+
+def check_target(plan: Plan, target: Path, overwrite: bool) -> None:
+    if target.is_dir():
+        raise NibbleError(f"{target} is a folder. Name the file to write.")
+    parts = plan.source.file.parts if plan.source.file else ()
+    if target.exists() and any(os.path.exists(part.path) and target.samefile(part.path) for part in parts):
+        raise NibbleError(f"{target} is the source, which is never replaced. Choose another name.")
+    if not overwrite:
+        disk.require_absent(target)
+
+
+def write(
+    plan: Plan, target: Path, progress: Progress = lambda *_: None, overwrite: bool = False, sha256: str | None = None
+) -> Report:
+    """`sha256` is the source's, if it is known already."""
+    check_target(plan, target, overwrite)
+    plan = _with_final_names(plan)
+    source, encoder = plan.source, Encoder(plan, progress)
+    kind = writers.GGUFWriter if plan.container == GGUF else writers.SafetensorsWriter
+    blank = _metadata(plan, "0" * 64)
+    headers = sum(map(len, blank.values())) + 1024 * len(plan.steps)
+    with disk.publishing(target, plan.size + plan.size // 200 + headers, overwrite) as file:
+        hashing = [digests.begin(part.path) for part in source.file.parts] if source.file and not sha256 else []
+        share = baking.require_kept(plan, encoder.tick)
+        with kind(file, plan, blank) as writer:
+            for step in plan.steps:
+                encoder.run(step, writer.add)
+            writer.finish(_metadata(plan, sha256 or digests.finish(hashing, encoder.tick)))
+        report = Report(plan, encoder.done, share)
+        _verify(Path(file.name), report, writer.entries)
+        encoder.tick()
+    return report
+
+
+def _with_final_names(plan: Plan) -> Plan:
+    """A GGUF of one model has no prefix, since diffusers and stable-diffusion.cpp expect none."""
+    if plan.container != GGUF:
+        return plan
+    steps = plan.steps
+    if all(step.weight.inner for step in steps):
+        steps = [replace(step, weight=replace(step.weight, name=step.weight.inner or "")) for step in steps]
+    source = plan.source
+    if long := [step.weight.name for step in steps if len(step.weight.name.encode()) > _LONGEST_NAME]:
+        source = replace(source, notes=(*source.notes, f"Too long a name for stable-diffusion.cpp: {listed(long)}."))
+    return replace(plan, source=source, steps=steps)
+
+
+def _metadata(plan: Plan, sha256: str) -> writers.Metadata:
+    source, metadata = plan.source, dict(plan.source.metadata)
+    if plan.container == GGUF:
+        architecture = source.family.architecture
+        if any(step.weight.name.startswith(("token_embd.", "v.blk.", "a.blk.")) for step in plan.steps):
+            architecture = str(metadata.get("general.architecture", architecture))  # it says how to read those names
+        metadata.pop("general.architecture", None)
+        metadata = {"general.architecture": architecture, **metadata}
+        metadata["general.quantization_version"] = writers.uint32(2)
+        metadata["general.file_type"] = writers.uint32(plan.preset.file_type or 0)
+    else:
+        metadata.pop("general.architecture", None)
+    ours = {
+        "format_version": str(FORMAT_VERSION),
+        "recipe_version": str(families.RECIPE_VERSION),
+        "preset": plan.preset.name,
+        "family": source.family.name,
+        "source.name": source.name,
+        "source.sha256": source.file and sha256,
+        "rules": plan.recipe.rules and json.dumps(list(map(str, plan.recipe.rules))),
+        "baked": source.baked and json.dumps(source.baked),
+    }
+    return metadata | {f"nibble.{key}": value for key, value in ours.items() if isinstance(value, str)}
+
+
+def _verify(path: Path, report: Report, entries: Sequence[writers.Entry]) -> None:
+    """Reads the file back as a loader would."""
+    file, source = files.open_model_file(path), report.plan.source
+    found = {name: (tensor.type, tensor.shape, tensor.size) for name, tensor in file.tensors.items()}
+    written = {entry.name: (entry.type, entry.shape, entry.size) for entry in entries}
+    markers = {
+        f"{layer}.weight": native.type_of(marker) for layer, marker in scales.markers(file, file.tensors).items()
+    }
+    types = {name: markers.get(name, kind) for name, (kind, *_) in found.items()}
+    planned = {done.step.weight.name: done.step.type for done in report.done}
+    if found != written or len(found) != len(entries) or not planned.items() <= types.items():
+        raise NibbleError(f"The output for {source.name} did not read back as it was written. Check the disk.")
+    if names := checks.non_finite(file):
+        raise NibbleError(
+            f"{listed(names)} in {source.name} holds NaN or infinity. The model is damaged: download or merge it again."
+        )

@@ -1,0 +1,147 @@
+"""Carries out one step of a plan, a slab of rows at a time."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from comfy_nibble.errors import NibbleError
+from comfy_nibble.kernels import routes
+from comfy_nibble.kernels.encode import ENCODABLE, NotFiniteError, OutOfRangeError, encode_with_error
+from comfy_nibble.kernels.formats import Packed
+from comfy_nibble.loaders.stored import DTYPES
+from comfy_nibble.ops import ggml
+from comfy_nibble.quantize import native, plans, sources
+from comfy_nibble.quantize.plans import Plan, Step
+
+Progress = Callable[[int, int], object]  # source bytes done, and in all. It may raise, to cancel.
+
+_NATIVE_SLAB = 1 << 20  # kitchen's encoders make many temporaries
+_DAMAGED = "holds NaN or infinity. The model is damaged: download or merge it again."
+# A relative error that rounding cannot explain: the values are too small for the type's scales.
+_LOST = {"F16": 0.01, "F8_E4M3": 0.25, "F8_E5M2": 0.25}
+_LOST_BLOCKS = 0.5
+
+
+class Piece(NamedTuple):
+    """One tensor of the output."""
+
+    name: str
+    type: str
+    shape: tuple[int, ...]
+    chunks: Iterable[Tensor]
+
+
+@dataclass
+class Done:
+    step: Step
+    squared_error: float = 0.0
+    squared_norm: float = 0.0
+    out_of_range: bool = False  # the planned type could not hold the values
+
+    @property
+    def error(self) -> float:
+        return math.sqrt(self.squared_error / self.squared_norm) if self.squared_norm else 0.0
+
+    def count(self, found: Tensor, exact: Tensor) -> None:
+        self.squared_error += float(torch.linalg.vector_norm(found - exact, dtype=torch.float64)) ** 2
+        self.squared_norm += float(torch.linalg.vector_norm(exact, dtype=torch.float64)) ** 2
+
+
+class Encoder:
+    def __init__(self, plan: Plan, progress: Progress) -> None:
+        self.plan, self.progress = plan, progress
+        self.done: list[Done] = []
+        self._read, self._total = 0, sum(step.weight.size for step in plan.steps)
+
+    def tick(self, size: int = 0) -> None:
+        self.progress(min(self._read + size, self._total), self._total)
+        self.plan.source.require_unchanged()
+
+    def run(self, step: Step, take: Callable[[Iterator[Piece]], None]) -> None:
+        """`take` consumes the step's tensors. If it is called again, it must drop what the first call gave it."""
+        self.tick()
+        done = Done(step)
+        try:
+            try:
+                take(self._pieces(done))
+            except OutOfRangeError:
+                done = Done(plans.rescued(self.plan, step), out_of_range=True)
+                take(self._pieces(done))
+        except (NotFiniteError, OutOfRangeError) as error:
+            raise NibbleError(f"{step.weight.name!r} in {self.plan.source.name} {error.problem}") from error
+        self.done.append(done)
+        self._read += step.weight.size
+
+    def _pieces(self, done: Done) -> Iterator[Piece]:
+        step, weight = done.step, done.step.weight
+        if step.copies and weight.stored and "" in weight.stored:
+            tensor = weight.stored[""]
+            data = ggml.blocks(tensor) if ggml.is_ggml(tensor) else tensor
+            yield Piece(weight.name, step.type, weight.shape, data.reshape(-1).split(sources.SLAB))
+        elif not step.copies and (step.type in ENCODABLE or step.type in DTYPES):
+            yield Piece(weight.name, step.type, weight.shape, self._converted(done))
+        else:
+            layer = weight.stored if step.copies and weight.stored else self._native(done)
+            for leaf, part in layer.items():
+                name = weight.name.removesuffix("weight") + leaf
+                yield Piece(name, sources.TYPE_OF[part.dtype], tuple(part.shape), [part])
+
+    def _slabs(self, step: Step, values: Tensor, size: int) -> Iterator[Tensor]:
+        seen = 0
+        for slab in sources.slabs(values, size):
+            yield slab
+            seen += slab.numel()
+            self.tick(step.weight.size * seen // step.weight.numel)
+
+    def _converted(self, done: Done) -> Iterator[Tensor]:
+        step = done.step
+        for slab in self._slabs(step, step.weight.values(), sources.SLAB):
+            if not step.weight.is_real or step.weight.numel == 1:  # a lone infinity is a clamp's limit
+                yield slab.to(DTYPES[step.type])
+            elif step.type in ENCODABLE:
+                encoded = encode_with_error(slab, ENCODABLE[step.type], step.importance)
+                done.squared_error += encoded.squared_error
+                done.squared_norm += encoded.squared_norm
+                if not encoded.squared_norm and step.type not in ("F32", "BF16") and sources.peak(slab):
+                    done.count(torch.zeros_like(slab), slab)  # so tiny that even the squares are zero
+                yield encoded.blocks
+            else:
+                _finite_peak(slab)
+                codes = slab.to(DTYPES[step.type])
+                done.count(codes.float(), slab.float())
+                yield codes
+        _require_kept(done)
+
+    def _native(self, done: Done) -> native.Layer:
+        step, values = done.step, done.step.weight.values()
+        peak, parts = _finite_peak(values), []
+        for slab in self._slabs(step, values, _NATIVE_SLAB if native.is_by_rows(step.type) else 1 << 62):
+            layer, held = native.encode(step.type, exact := slab.float(), peak)
+            done.count(held, exact)
+            parts.append(layer)
+        _require_kept(done)
+        return native.joined(parts)
+
+
+def round_trip(kind: str, values: Tensor, peak: float) -> Tensor:
+    """What float32 rows, of a matrix whose largest magnitude is `peak`, become in a type."""
+    if kind in DTYPES:
+        return values.to(DTYPES[kind]).float()
+    if kind in ENCODABLE:
+        return routes.decode(Packed(ENCODABLE[kind], encode_with_error(values, ENCODABLE[kind]).blocks), torch.float32)
+    return native.encode(kind, values, peak)[1]
+
+
+def _finite_peak(values: Tensor) -> float:
+    if not math.isfinite(peak := sources.peak(values)):
+        raise NotFiniteError(_DAMAGED)
+    return peak
+
+
+def _require_kept(done: Done) -> None:
+    if not done.error <= _LOST.get(done.step.type, _LOST_BLOCKS):
+        raise OutOfRangeError(f"has values that {done.step.type} cannot hold. Use the model as it is.")

@@ -1,0 +1,214 @@
+"""What needs ComfyUI: a MODEL as a source, LoRA files baked into a source, and a MODEL quantized in memory."""
+
+import json
+import logging
+import os
+import re
+import uuid
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import comfy.lora
+import comfy.lora_convert
+import comfy.model_base
+import comfy.model_management
+import comfy.utils
+import torch
+from comfy_kitchen.tensor import QuantizedTensor
+from torch import Tensor
+
+from comfy_nibble.errors import ModelFileError, NibbleError
+from comfy_nibble.loaders import kinds, live, scales, shapes
+from comfy_nibble.loaders.files import fingerprint, open_model_file
+from comfy_nibble.loaders.model import load_model
+from comfy_nibble.loaders.stored import ModelFile, listed
+from comfy_nibble.ops import ggml, layers, patches, weights
+from comfy_nibble.quantize import baking, families, plans, sources
+from comfy_nibble.quantize.encoding import Encoder, Piece, Progress
+from comfy_nibble.quantize.presets import Preset
+from comfy_nibble.quantize.recipes import Recipe
+from comfy_nibble.quantize.report import Report
+from comfy_nibble.quantize.sources import Source, Weight
+
+PREFIX = "diffusion_model."
+_ORIGIN = "nibble_origin"
+Stacks = dict[str, list[patches.Patch]]
+
+
+class _Complaints(logging.Handler):
+    """ComfyUI logs a patch that does not fit, and goes on without it."""
+
+    def __init__(self, key: str) -> None:
+        super().__init__(logging.WARNING)
+        self.key, self.heard = key, list[str]()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if self.key in record.getMessage():
+            self.heard.append(record.getMessage())
+
+
+def _merged(key: str, stack: Sequence[patches.Patch], values: Tensor) -> Tensor:
+    weights.require_unchanged(weights.tensors_in(stack))
+    logging.root.addHandler(complaints := _Complaints(key))
+    try:
+        merged = patches.Merge(key, stack)(values)
+    finally:
+        logging.root.removeHandler(complaints)
+    if complaints.heard:
+        raise NibbleError(f"A LoRA or merge does not fit: {complaints.heard[0]}. Use one made for this model.")
+    return merged
+
+
+def _patched(weight: Weight, key: str, stack: Sequence[patches.Patch]) -> Weight:
+    if not (stack := patches.effective(stack)) or not weight.is_real:
+        return weight
+    shape = comfy.lora.calculate_shape(stack, torch.empty(weight.shape, device="meta"), key)
+    return replace(weight, shape=tuple(shape), patch=partial(_merged, key, stack))
+
+
+def _weights(model: Any) -> Iterator[Weight]:
+    for name in model.state_dict():
+        path, _, leaf = name.rpartition(".")
+        layer = model.get_submodule(path)
+        if leaf != "weight" and leaf.startswith(("weight_", *scales.COMPANIONS)) and _is_native(layer):
+            continue
+        tensor = getattr(layer, leaf)
+        if leaf == "weight" and _is_native(layer):
+            parts = {key: part.cpu() for key, part in layers.Mixed.Linear.state_dict(layer).items() if key != "bias"}
+            yield sources.of_layer(name, parts, tuple(tensor.shape))
+        else:
+            yield sources.of_tensor(name, _plain_or_blocks(getattr(tensor, "home", tensor)))
+
+
+def _is_native(layer: Any) -> bool:
+    weight = getattr(layer, "weight", None)
+    return isinstance(weight, QuantizedTensor) and not ggml.is_ggml(weight)
+
+
+def _plain_or_blocks(tensor: Any) -> Any:
+    if hasattr(tensor, "tensor_type"):  # ComfyUI-GGUF's
+        data = tensor.as_subclass(Tensor).cpu().reshape(-1).view(torch.uint8)
+        tensor = ggml.from_blocks(data, tensor.tensor_type.name, tensor.tensor_shape)
+    if not ggml.is_ggml(tensor):
+        return tensor.detach().cpu()
+    blocks = ggml.from_blocks(ggml.blocks(tensor).cpu(), ggml.packed(tensor).format.name, tensor.shape)
+    return blocks if (numbers := weights.numbers(blocks)) is None else numbers
+
+
+def _origin(patcher: Any) -> tuple[Path, Any] | None:
+    """The file that the model was loaded from, and its fingerprint then, as far as its loader tells."""
+    for argument in (patcher.cached_patcher_init or (None, ()))[1]:
+        if isinstance(argument, dict) and isinstance(path := next(iter(argument), None), Path):
+            return path, argument[path]
+        if isinstance(argument, str) and os.path.isfile(argument):
+            return Path(argument), fingerprint(Path(argument))
+    origin: tuple[Path, Any] | None = patcher.get_attachment(_ORIGIN)
+    return origin
+
+
+def _origin_file(patcher: Any) -> ModelFile | None:
+    origin = _origin(patcher)
+    if origin is None or fingerprint(origin[0]) != origin[1] or origin[0].suffix in (".ckpt", ".pt", ".pth", ".bin"):
+        return None
+    return open_model_file(origin[0])
+
+
+def _source(patcher: Any, stacks: Stacks) -> Source:
+    comfy.model_management.unload_model_and_clones(patcher)
+    patcher.unpatch_model(patcher.offload_device)  # ComfyUI merges patches into the weights of its own models
+    found = list(_weights(patcher.model.diffusion_model))
+    weights.require_unchanged(part for weight in found for part in (weight.stored or {}).values())
+    found = [_patched(replace(w, inner=w.name), PREFIX + w.name, stacks.get(PREFIX + w.name, ())) for w in found]
+    family, file = families.family_of([weight.name for weight in found], families.DIFFUSION), _origin_file(patcher)
+    count = sum(weight.patch is not None for weight in found)
+    name = file.path.name if file else type(patcher.model).__name__
+    metadata = sources.metadata_of(file) if file else {}
+    return Source(
+        name, found, family, kinds.DIFFUSION_MODEL, file, metadata, (f"patches on {count} tensors",) * (count > 0)
+    )
+
+
+def for_saving(patcher: Any) -> Source:
+    """The diffusion model with all its LoRAs and merges, under the names that it was published with."""
+    if patcher.injections or patcher.weight_wrapper_patches:
+        raise NibbleError("This model has a bypass LoRA or a wrapper, which cannot be saved. Use Load LoRA instead.")
+    source = _source(patcher, patcher.patches)
+    found = source.weights
+    if renaming := source.family.published:
+        names = [re.sub(*renaming, weight.name) for weight in found]
+        found = [replace(weight, name=name, inner=name) for weight, name in zip(found, names, strict=True)]
+    if patcher.model.model_type is comfy.model_base.ModelType.V_PREDICTION:  # ComfyUI tells by these empty tensors
+        flags = ["v_pred", *["ztsnr"] * bool(getattr(patcher.model.model_sampling, "zsnr", False))]
+        found = found + [replace(sources.of_tensor(flag, torch.empty(0)), inner=flag) for flag in flags]
+    return replace(source, weights=found, is_live=True)
+
+
+def with_loras(source: Source, loras: Sequence[tuple[Path, float]]) -> Source:
+    """A file's weights with LoRA files to bake in. ComfyUI builds the model, to say which layer each tensor is for."""
+    assert source.file
+    patcher, notes = load_model(source.file.path), []
+    known = comfy.lora.model_lora_keys_unet(patcher.model, {})
+    for path, strength in loras:
+        tensors = {name: shapes.dense(tensor) for name, tensor in open_model_file(path).state_dict().items()}
+        loaded = comfy.lora.load_lora(comfy.lora_convert.convert_lora(tensors), known, log_missing=False)
+        if not (applied := patcher.add_patches(loaded, strength)):
+            raise ModelFileError(path, f"matches no layer of {source.name}. Use a LoRA made for this model.")
+        used = {id(tensor) for key in applied for tensor in weights.tensors_in(loaded[key])}
+        if unused := [name for name, tensor in tensors.items() if tensor.ndim > 1 and id(tensor) not in used]:
+            notes.append(f"Not baked from {path.name}, as they are not for the diffusion model: {listed(unused, 2)}.")
+    stand_ins = {weight.inner: torch.empty(weight.shape, device="meta") for weight in source.weights if weight.inner}
+    keys = {id(t): PREFIX + k for k, t in patcher.model.model_config.process_unet_state_dict(dict(stand_ins)).items()}
+    key_of = {name: keys.get(id(tensor), "") for name, tensor in stand_ins.items()}
+    if lost := sorted(patcher.patches.keys() - key_of.values()):
+        raise NibbleError(
+            f"ComfyUI rearranges {listed(lost, 2)} when it loads {source.name}. Bake the LoRA with NibbleSaveModel."
+        )
+    found = [_patched(w, key := key_of.get(w.inner or "", ""), patcher.patches.get(key, ())) for w in source.weights]
+    baked = tuple(f"{path.name}:{json.dumps(strength)}" for path, strength in loras)
+    return replace(source, weights=found, baked=baked, notes=(*source.notes, *notes))
+
+
+def quantized(
+    patcher: Any,
+    preset: Preset,
+    recipe: Recipe | None = None,
+    compute: str = "auto",
+    progress: Progress = lambda *_: None,
+) -> tuple[Any, Report]:
+    """A new MODEL. Merges are baked in, with whatever was applied before them; other patches stay patches."""
+    linear = {f"{name}.weight" for name, module in patcher.model.named_modules() if live.is_linear(module)}
+    merges = {key: stack[: _last_merge(stack)] for key, stack in patcher.patches.items() if key in linear}
+    plan = plans.make(_source(patcher, merges), preset, recipe, plans.MEMORY)
+    # Only Linear layers are rebuilt.
+    steps = [
+        s if PREFIX + s.weight.name in linear else plans.Step(s.weight, s.weight.type, plans.KEPT) for s in plan.steps
+    ]
+    encoder, made = Encoder(plan := replace(plan, steps=steps), progress), dict[str, Any]()
+    share = baking.require_kept(plan, encoder.tick)
+    for step in steps:
+        key = PREFIX + step.weight.name
+        encoder.run(step, partial(_collect, made, key) if key in linear and not step.copies else lambda _: None)
+    clone = live.rebuilt(patcher, lambda key, _: made.get(key), compute)
+    clone.patches = {key: rest for key, stack in patcher.patches.items() if (rest := stack[len(merges.get(key, ())) :])}
+    clone.patches_uuid = uuid.uuid4()
+    clone.set_attachments(_ORIGIN, _origin(patcher))
+    return clone, Report(plan, encoder.done, share)
+
+
+def _last_merge(stack: Sequence[patches.Patch]) -> int:
+    merges = (
+        count for count, patch in enumerate(stack, 1) if isinstance(patch[1], list) and patches.effective([patch])
+    )
+    return max(merges, default=0)
+
+
+def _collect(made: dict[str, Any], key: str, pieces: Iterator[Piece]) -> None:
+    first, *others = pieces
+    if others:
+        made[key] = {piece.name.rpartition(".")[2]: next(iter(piece.chunks)) for piece in (first, *others)}
+    else:
+        data = torch.cat([chunk.reshape(-1).view(torch.uint8) for chunk in first.chunks])
+        made[key] = ggml.from_blocks(data, first.type, first.shape)

@@ -1,0 +1,70 @@
+"""The presets: a base type, and the roles that get a finer one. Imports no torch."""
+
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from comfy_nibble.errors import NibbleError
+
+GGUF, SAFETENSORS = "GGUF", "safetensors"
+FLOATS = ("F32", "F16", "BF16")
+
+
+@dataclass(frozen=True)
+class Preset:
+    name: str
+    type: str
+    file_type: int | None = None  # GGUF's `general.file_type`; None for one of ComfyUI's own formats
+    roles: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def container(self) -> str:
+        return SAFETENSORS if self.file_type is None else GGUF
+
+
+_GGUF_PRESETS = [
+    Preset("F16", "F16", 1),
+    Preset("BF16", "BF16", 32),
+    Preset("Q8_0", "Q8_0", 7),
+    Preset("Q6_K", "Q6_K", 18),
+    Preset("Q5_K_M", "Q5_K", 17, {"value": "Q6_K", "qkv": "Q6_K", "down": "Q6_K", "end": "Q6_K"}),
+    Preset("Q5_K_S", "Q5_K", 16),
+    Preset("Q5_1", "Q5_1", 9),
+    Preset("Q5_0", "Q5_0", 8, {"down": "Q5_1"}),
+    Preset("Q4_K_M", "Q4_K", 15, {"value": "Q6_K", "qkv": "Q5_K", "down": "Q6_K", "end": "Q5_K"}),
+    Preset("Q4_K_S", "Q4_K", 14, {"down": "Q5_K"}),
+    Preset("Q4_1", "Q4_1", 3),
+    Preset("Q4_0", "Q4_0", 2, {"down": "Q4_1"}),
+    Preset("IQ4_XS", "IQ4_XS", 30),
+    Preset("IQ4_NL", "IQ4_NL", 25),
+    Preset("Q3_K_M", "Q3_K", 12, {"value": "Q4_K", "qkv": "Q4_K", "down": "Q4_K", "end": "Q4_K"}),
+    Preset("Q3_K_S", "Q3_K", 11, {"end": "Q4_K"}),
+    Preset("Q2_K", "Q2_K", 10, {"value": "Q3_K", "end": "Q4_K"}),
+]
+
+# Our name for each of ComfyUI's formats -> its own. One that is not listed goes by ComfyUI's name.
+NATIVE = {
+    "fp8_e4m3": "float8_e4m3fn",
+    "fp8_e5m2": "float8_e5m2",
+    "mxfp8": "mxfp8",
+    "nvfp4": "nvfp4",
+    "int8": "int8_tensorwise",
+    "convrot_w4a4": "convrot_w4a4",
+}
+
+
+def native_names() -> list[str]:
+    """With those that ComfyUI registers, if it has been imported."""
+    host = sys.modules.get("comfy.quant_ops")
+    return [*NATIVE, *(name for name in (host.QUANT_ALGOS if host else ()) if name not in NATIVE.values())]
+
+
+def presets() -> dict[str, Preset]:
+    return {preset.name: preset for preset in (*_GGUF_PRESETS, *(Preset(name, name) for name in native_names()))}
+
+
+def preset_named(name: str) -> Preset:
+    known = presets()
+    if found := known.get(name.upper(), known.get(name.lower())):
+        return found
+    raise NibbleError(f"{name!r} is not a preset. Choose one of {', '.join(known)}.")

@@ -1,0 +1,162 @@
+"""GGUF and safetensors, streamed. The header is written last, into room left for it: it tells what was written."""
+
+import json
+import math
+import os
+import struct
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from typing import BinaryIO, NamedTuple
+
+import torch
+
+from comfy_nibble.loaders import gguf_file
+from comfy_nibble.loaders.stored import DTYPES
+from comfy_nibble.quantize.encoding import Piece
+from comfy_nibble.quantize.plans import Plan
+
+Metadata = dict[str, str | bytes]  # bytes: a GGUF value with its type
+
+_QUEUED, _SYNC_EVERY = 4, 1 << 26
+_TYPE_IDS = {name: number for number, name in gguf_file.TYPE_NAMES.items()}
+
+
+class Entry(NamedTuple):
+    name: str
+    type: str
+    shape: tuple[int, ...]
+    offset: int
+    size: int
+
+
+class Writer(ExitStack):
+    """One thread writes while the caller encodes, and another has the disk catch up."""
+
+    def __init__(self, file: BinaryIO, plan: Plan, metadata: Metadata) -> None:
+        super().__init__()
+        self.file, self.start, self.end = file, self.room(plan, metadata), 0
+        self.entries: list[Entry] = []
+        self._writing, self._syncing = (self.enter_context(ThreadPoolExecutor(1)) for _ in range(2))
+        self._writes: deque[Future[None]] = deque()
+        self._synced, self._sync = 0, self._syncing.submit(lambda: None)
+
+    def room(self, plan: Plan, metadata: Metadata) -> int:
+        raise NotImplementedError
+
+    def header(self, metadata: Metadata) -> bytes:
+        raise NotImplementedError
+
+    def add(self, pieces: Iterator[Piece]) -> None:
+        """All of them, or none if making one raises."""
+        end, count = self.end, len(self.entries)
+        try:
+            for piece in pieces:
+                self._add(piece)
+        except BaseException:
+            self.end, self.entries = end, self.entries[:count]
+            raise
+
+    def _add(self, piece: Piece) -> None:
+        offset = self.end
+        for chunk in piece.chunks:
+            if chunk.numel():
+                self._append(chunk.contiguous().reshape(-1).view(torch.uint8).numpy().data)
+        self.entries.append(Entry(piece.name, piece.type, piece.shape, offset, self.end - offset))
+
+    def _append(self, data: memoryview | bytes) -> None:
+        self._writes.append(self._writing.submit(self._write, self.start + self.end, data))
+        self.end += len(data)
+        if len(self._writes) > _QUEUED:
+            self._writes.popleft().result()
+        if self.end > self._synced + _SYNC_EVERY and self._sync.done():
+            self._sync.result()
+            self._synced, self._sync = self.end, self._syncing.submit(os.fsync, self.file.fileno())
+
+    def _write(self, at: int, data: memoryview | bytes) -> None:
+        self.file.seek(at)
+        self.file.write(data)
+
+    def finish(self, metadata: Metadata) -> None:
+        for task in (*self._writes, self._sync):
+            task.result()
+        header = self.header(metadata)
+        assert len(header) == self.start
+        self._write(0, header)
+        self.file.flush()
+        self.file.truncate(self.start + self.end)
+
+
+def _text(text: str) -> bytes:
+    data = text.encode(errors="replace")
+    return struct.pack("<Q", len(data)) + data
+
+
+def uint32(number: int) -> bytes:
+    return struct.pack("<II", 4, number)
+
+
+class GGUFWriter(Writer):
+    alignment = 32
+
+    def room(self, plan: Plan, metadata: Metadata) -> int:
+        blank = [Entry(step.weight.name, "F32", step.weight.shape or (1,), 0, 0) for step in plan.steps]
+        return len(self._header(metadata, blank))
+
+    def header(self, metadata: Metadata) -> bytes:
+        return self._header(metadata, self.entries)
+
+    def _header(self, metadata: Metadata, entries: list[Entry]) -> bytes:
+        parts = [gguf_file.MAGIC, struct.pack("<IQQ", 3, len(entries), len(metadata))]
+        for key, value in metadata.items():
+            parts += _text(key), value if isinstance(value, bytes) else struct.pack("<I", 8) + _text(value)
+        for name, kind, shape, offset, _ in entries:
+            parts += _text(name), struct.pack(f"<I{len(shape)}QIQ", len(shape), *shape[::-1], _TYPE_IDS[kind], offset)
+        header = b"".join(parts)
+        return header + bytes(-len(header) % self.alignment)
+
+    def _add(self, piece: Piece) -> None:
+        super()._add(piece._replace(shape=piece.shape or (1,)))  # ComfyUI-GGUF fails on a tensor without dimensions
+        if padding := -self.end % self.alignment:
+            self._append(bytes(padding))
+
+
+class SafetensorsWriter(Writer):
+    """The format allows no gaps, so tensors that would misalign the next one wait until the end."""
+
+    alignment = 16
+
+    def __init__(self, file: BinaryIO, plan: Plan, metadata: Metadata) -> None:
+        super().__init__(file, plan, metadata)
+        self._odd: list[Piece] = []
+
+    def room(self, plan: Plan, metadata: Metadata) -> int:
+        size = len(self._json(metadata, []))
+        for step in plan.steps:
+            tensors = 1 if step.type in DTYPES else max(5, len(step.weight.stored or ()))
+            size += tensors * (len(json.dumps([step.weight.name, step.weight.shape])) + 96)
+        return size + 8 + -(size + 8) % 64
+
+    def header(self, metadata: Metadata) -> bytes:
+        return struct.pack("<Q", self.start - 8) + self._json(metadata, self.entries).ljust(self.start - 8)
+
+    def _json(self, metadata: Metadata, entries: list[Entry]) -> bytes:
+        table = {
+            name: {"dtype": kind, "shape": shape, "data_offsets": (offset, offset + size)}
+            for name, kind, shape, offset, size in entries
+        }
+        strings = {key: value for key, value in metadata.items() if isinstance(value, str)}
+        text = json.dumps({"__metadata__": strings, **table}, separators=(",", ":"), ensure_ascii=False)
+        return text.encode(errors="replace")
+
+    def _add(self, piece: Piece) -> None:
+        if math.prod(piece.shape) * DTYPES[piece.type].itemsize % self.alignment:
+            self._odd.append(piece._replace(chunks=list(piece.chunks)))
+        else:
+            super()._add(piece)
+
+    def finish(self, metadata: Metadata) -> None:
+        for piece in sorted(self._odd, key=lambda piece: -DTYPES[piece.type].itemsize):
+            super()._add(piece)
+        super().finish(metadata)
