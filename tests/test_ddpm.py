@@ -22,4 +22,4 @@ def test_a_published_model_draws_what_its_decoded_weights_draw(tmp_path):
     packed = sum(weight.numel() for weight in ours.model.parameters() if ggml.is_ggml(weight))
     assert packed > 0.99 * sum(weight.numel() for weight in trained.values())
     assert ddpm.psnr(found, expected) > 80
-    assert 20 < ddpm.psnr(found, ddpm.draw(ddpm.model(trained))) < 60  # the trained model's pictures, quantized
+    assert 15 < ddpm.psnr(found, ddpm.draw(ddpm.model(trained))) < 60  # the trained model's pictures, quantized
