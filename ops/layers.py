@@ -12,6 +12,7 @@ from comfy.cli_args import PerformanceFeature, args
 from torch import Tensor
 
 from comfy_nibble.kernels import routes
+from comfy_nibble.kernels.formats import PLAIN, Packed
 from comfy_nibble.ops import arranged, ggml, weights
 from comfy_nibble.ops.stored import Stored, functions
 from comfy_nibble.ops.weights import parameter
@@ -104,6 +105,9 @@ class Linear(Matrices, torch.nn.Linear, Mixed.Linear):
     def _merged(self, x: Tensor) -> Tensor:
         weight, bias, token = comfy.ops.cast_bias_weight(self, x, offloadable=True)
         try:
+            if x.is_cpu and not weight.requires_grad and weight.dtype in PLAIN:  # our matmul is the faster there
+                rows = Packed(PLAIN[weight.dtype], weight.contiguous().view(torch.uint8))
+                return routes.linear(self._smoothed(x), rows, bias)
             return torch.nn.functional.linear(self._smoothed(x), weight, bias)
         finally:
             comfy.ops.uncast_bias_weight(self, weight, bias, token)

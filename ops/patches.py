@@ -1,7 +1,4 @@
-"""ComfyUI's patches, run without touching the stored weight: as branches beside it, or merged into a decoded copy.
-
-A patch is ComfyUI's tuple `(strength, value, strength_model, offset, function)`.
-"""
+"""ComfyUI's patches, run without touching the stored weight: as branches beside it, or merged into a decoded copy."""
 
 import copy
 from collections.abc import Sequence
@@ -10,65 +7,28 @@ from typing import Any, NamedTuple
 
 import comfy.lora
 import torch
-import torch.nn.functional as F
-from comfy.weight_adapter import LoKrAdapter, LoRAAdapter, WeightAdapterBase
+from comfy.weight_adapter import LoHaAdapter, LoRAAdapter, WeightAdapterBase
 from torch import Tensor
 
-from comfy_nibble.kernels import routes
-from comfy_nibble.ops import weights
+from comfy_nibble.ops import branches, weights
+from comfy_nibble.ops.branches import Branch, runs_beside
 from comfy_nibble.ops.stored import Stored
 
-Patch = Sequence[Any]
-Span = tuple[int, int] | None  # start and length, or everything
-Window = tuple[Span, Span]  # a weight's rows and columns
-
-
-def part(tensor: Tensor, span: Span) -> Tensor:
-    return tensor if span is None else tensor.narrow(-1, *span)
-
-
-class LowRank(NamedTuple):
-    """weight[rows, columns] += up @ down, for all the LoRAs on that window at once."""
-
-    rows: Span
-    columns: Span
-    up: Tensor
-    down: Tensor
-
-    def add(self, y: Tensor, x: Tensor) -> None:
-        routes.add_low_rank(part(y, self.rows), part(x, self.columns), self.down.to(x), self.up.to(x))
-
-    def add_rows(self, y: Tensor, ids: Tensor) -> None:
-        y += self.up[ids.to(self.up.device)].to(y) @ self.down.to(y)
-
-
-class Kronecker(NamedTuple):
-    """weight[rows, columns] += kron(outer, inner[-1] @ ... @ inner[0]), which is never formed."""
-
-    rows: Span
-    columns: Span
-    outer: Tensor
-    inner: tuple[Tensor, ...]
-
-    def add(self, y: Tensor, x: Tensor) -> None:
-        groups = part(x, self.columns).unflatten(-1, (self.outer.shape[1], -1))
-        for factor in self.inner[:-1]:
-            groups = F.linear(groups, factor.to(x))
-        part(y, self.rows).add_(F.linear(self.outer.to(x) @ groups, self.inner[-1].to(x)).flatten(-2))
+Patch = branches.Patch
 
 
 @dataclass(frozen=True, eq=False)
 class Merge:
-    """An entry of `weight_function`: ComfyUI's own arithmetic, in float32, on the copy that it is given."""
+    """An entry of `weight_function`: ComfyUI's own arithmetic, on the copy that it is given."""
 
     key: str
     patches: Sequence[Patch]
 
     def __call__(self, weight: Tensor) -> Tensor:
-        merged = weight.float()
+        merged = weight if _rounds_once(self.patches) else weight.float()
         needs_base = any(_kind(patch) == "model_as_lora" for patch in self.patches)
         base = {self.key: [(merged.clone(),)]} if needs_base else None
-        patched: Tensor = comfy.lora.calculate_weight(self.patches, merged, self.key, torch.float32, base)
+        patched: Tensor = comfy.lora.calculate_weight(self.patches, merged, self.key, merged.dtype, base)
         return patched.to(weight.dtype)
 
 
@@ -87,7 +47,7 @@ class Prepared(NamedTuple):
 
     weight_function: tuple[Merge, ...] = ()
     bias_function: tuple[Replace, ...] = ()
-    branches: tuple[LowRank | Kronecker, ...] = ()
+    branches: tuple[Branch, ...] = ()
     nbytes: int = 0  # on the device
 
 
@@ -96,75 +56,19 @@ def _kind(patch: Patch) -> str | None:
     return value[0] if isinstance(value, tuple) and isinstance(value[0], str) else None
 
 
+def _rounds_once(patches: Sequence[Patch]) -> bool:
+    """One addition rounds a 16-bit weight no more than a dense model's merge does, so it needs no float32 copy."""
+    if len(patches) != 1 or patches[0][2] != 1:
+        return False
+    adapter = patches[0][1]
+    if type(adapter) is LoHaAdapter:
+        return adapter.weights[7] is None  # DoRA's norms
+    return type(adapter) is LoRAAdapter and branches.magnitudes(patches[0]) is None
+
+
 def effective(patches: Sequence[Patch]) -> list[Patch]:
     """Without those that a merge node adds for blocks that it leaves alone."""
     return [p for p in patches if not (isinstance(p[1], list) and p[0] == 0 and p[2] == 1 and p[4] is None)]
-
-
-def _window(patch: Patch) -> Window:
-    offset = patch[3]
-    if offset is None:
-        return None, None
-    return ((offset[1], offset[2]), None) if offset[0] == 0 else (None, (offset[1], offset[2]))
-
-
-def _added_shape(adapter: Any) -> tuple[int, int] | None:
-    """The shape of the matrix that the adapter adds, if that is all it does and a branch can stand for it."""
-    if type(adapter) is LoRAAdapter:
-        up, down, _, *extras = adapter.weights  # a middle factor, DoRA's norms, a new shape
-        if all(extra is None for extra in extras) and up[0].numel() == len(down):
-            return len(up), down[0].numel()
-    elif type(adapter) is LoKrAdapter:
-        w1, w2, _, w1_up, w1_down, w2_up, w2_down, *extras = adapter.weights  # a Tucker core, DoRA's norms
-        if all(extra is None for extra in extras) and all(t.ndim in (0, 2) for t in weights.tensors_in(adapter)):
-            outer = (len(w1_up), w1_down.shape[1]) if w1 is None else w1.shape
-            inner = (len(w2_up), w2_down.shape[1]) if w2 is None else w2.shape
-            return outer[0] * inner[0], outer[1] * inner[1]
-    return None
-
-
-def runs_beside(layer: Stored, patches: Sequence[Patch]) -> bool:
-    """All or none: the order of the patches matters as soon as one of them does more than add."""
-
-    def adds(patch: Patch) -> bool:
-        _, adapter, strength_model, offset, function = patch
-        if isinstance(layer, torch.nn.Embedding) and (offset is not None or type(adapter) is not LoRAAdapter):
-            return False
-        spans = zip(_window(patch), layer.weight.shape, strict=True)
-        shape = tuple(size if span is None else min(span[1], size - span[0]) for span, size in spans)
-        return bool(strength_model == 1 and function is None and _added_shape(adapter) == shape)
-
-    return layer.takes_branches and all(map(adds, patches))
-
-
-def _kronecker(patch: Patch, device: torch.device, dtype: torch.dtype) -> Kronecker:
-    w1, w2, alpha, w1_up, w1_down, w2_up, w2_down = patch[1].weights[:7]
-    rank = len(w2_down) if w2 is None else len(w1_down) if w1 is None else None
-    outer = w1_up.float() @ w1_down.float() if w1 is None else w1.float()
-    outer = outer * (patch[0] * (1 if alpha is None or rank is None else alpha / rank))
-    inner = (w2_down, w2_up) if w2 is None else (w2,)
-    return Kronecker(*_window(patch), outer.to(device, dtype), tuple(factor.to(device, dtype) for factor in inner))
-
-
-def _low_rank(window: Window, patches: Sequence[Patch], device: torch.device, dtype: torch.dtype) -> LowRank:
-    ups, downs = [], []
-    for strength, adapter, *_ in patches:
-        up, down, alpha = adapter.weights[:3]
-        scale = strength * (1 if alpha is None else alpha / len(down))
-        ups.append((up.flatten(1).to(device).float() * scale).to(dtype))
-        downs.append(down.flatten(1).to(device, dtype))
-    return LowRank(*window, torch.cat(ups, 1), torch.cat(downs))
-
-
-def _branches(patches: Sequence[Patch], device: torch.device, dtype: torch.dtype) -> tuple[LowRank | Kronecker, ...]:
-    windows: dict[Window, list[Patch]] = {}
-    for patch in patches:
-        if type(patch[1]) is LoRAAdapter:
-            windows.setdefault(_window(patch), []).append(patch)
-    return (
-        *(_low_rank(window, stacked, device, dtype) for window, stacked in windows.items()),
-        *(_kronecker(patch, device, dtype) for patch in patches if type(patch[1]) is LoKrAdapter),
-    )
 
 
 def _factors(patches: Sequence[Patch]) -> list[Tensor]:
@@ -184,7 +88,8 @@ def lasting_bytes(layer: Stored, patches: Sequence[Patch], bias_patches: Sequenc
     """What `prepare` will keep on the device."""
     beside = runs_beside(layer, patches)
     factors = sum(t.numel() * dtype.itemsize if beside else t.nbytes for t in _factors(patches))
-    return factors + (layer.bias.numel() * dtype.itemsize if bias_patches else 0)
+    gains = [norms.numel() for patch in patches if beside and (norms := branches.magnitudes(patch)) is not None]
+    return factors + sum(gains) * (8 - dtype.itemsize) + (layer.bias.numel() * dtype.itemsize if bias_patches else 0)
 
 
 def prepare(
@@ -196,13 +101,21 @@ def prepare(
     dtype: torch.dtype,
 ) -> Prepared:
     ready = Prepared(nbytes=lasting_bytes(layer, patches, bias_patches, dtype))
+
+    def bias() -> Tensor:
+        if layer.bias is None:
+            return torch.zeros(len(layer.weight), device=device)
+        return Merge(f"{name}.bias", bias_patches)(layer.bias.to(device, torch.float32, copy=True))
+
+    def weight_after(earlier: Sequence[Patch]) -> Tensor:
+        return Merge(f"{name}.weight", earlier)(weights.decoded(weights.moved(layer.weight, device), torch.float32))
+
     if bias_patches:
-        bias = Merge(f"{name}.bias", bias_patches)(layer.bias.to(device, torch.float32, copy=True))
-        ready = ready._replace(bias_function=(Replace(bias.to(dtype)),))
+        ready = ready._replace(bias_function=(Replace(bias().to(dtype)),))
     if not patches:
         return ready
     if runs_beside(layer, patches):
-        ready = ready._replace(branches=_branches(patches, device, dtype))
+        ready = ready._replace(branches=branches.build(patches, weight_after, bias, device, dtype))
     else:
         patches = [_moved(patch, device) for patch in patches]
     return ready._replace(weight_function=(Merge(f"{name}.weight", patches),))

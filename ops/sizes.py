@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from comfy_nibble.kernels import gpu
-from comfy_nibble.ops import patches, weights
+from comfy_nibble.ops import branches, patches, weights
 from comfy_nibble.ops.layers import Linear
 from comfy_nibble.ops.patches import Patch
 from comfy_nibble.ops.stored import Stored
@@ -34,7 +34,7 @@ def _scratch(layer: Any, dtype: torch.dtype) -> int:
 
 
 def of(layer: Stored, stack: Sequence[Patch], bias_stack: Sequence[Patch], dtype: torch.dtype) -> Needs:
-    merged = stack and not patches.runs_beside(layer, stack)
+    merged = stack and not branches.runs_beside(layer, stack)
     scratch = layer.weight.numel() * (dtype.itemsize + MERGE_COPIES * 4) if merged else _scratch(layer, dtype)
     return Needs(patches.lasting_bytes(layer, stack, bias_stack, dtype), scratch)
 

@@ -78,16 +78,22 @@ BESIDE = {
         PLAIN | named(QKV, diff_b=noise(384)) | named(f"{BLOCK}.img_attn.norm.key_norm", diff=noise(128))
     ],
 }
+DORAS = [
+    PLAIN | named(QKV, diff_b=noise(384)),
+    lora(QKV, 384, 128, 3, dora_scale=noise(384, 1) + 2),
+    lora("transformer.transformer_blocks.0.attn.to_k", 128, 128, dora_scale=noise(128, 1) + 1),
+    SLICES,
+]
 _LOHA = {"a": noise(512, 4, scale=0.4), "b": noise(4, 128, scale=0.4)}
 _OTHERS = {
-    "DoRA": lora(MLP, 512, 128, dora_scale=noise(512, 1) + 2),
+    "DoRA by columns": lora(MLP, 512, 128, dora_scale=noise(1, 128) + 3),
     "LoHa": named(MLP, **{f"hada_w{i}_{side}": value for i in "12" for side, value in _LOHA.items()}),
     "OFT": named(MLP, oft_blocks=noise(32, 16, 16), alpha=ALPHA),
     "diff": named(MLP, diff=noise(512, 128), diff_b=noise(512)),
     "set": named(MLP, set_weight=noise(512, 128)),
 }
 MERGED = {name: [lora(MLP, 512, 128), file, lora(MLP, 512, 128, 2)] for name, file in _OTHERS.items()}
-PATCHES = BESIDE | MERGED
+PATCHES = BESIDE | MERGED | {"DoRAs by rows, among LoRAs and on a slice": DORAS, "LoHa alone": [_OTHERS["LoHa"]]}
 
 
 def patched(model, *files, strength=0.8):

@@ -115,6 +115,13 @@ def test_low_rank_patches_decode_and_merge_nothing(twins, mode, monkeypatch):
     assert set(merged) == {f"{QKV}.bias"}
 
 
+def test_a_dora_decodes_nothing_once_it_has_its_norms(twins, monkeypatch):
+    model = patched(load_model(twins.path, "exact"), *host_models.DORAS)
+    first = sample(model)
+    monkeypatch.setattr(routes, "decode", lambda *_: pytest.fail("a weight was decoded"))
+    assert torch.equal(sample(model), first)
+
+
 def test_stacked_loras_share_one_branch_for_each_slice(twins):
     model = patched(load_model(twins.path), PLAIN, SLICES, lora(QKV, 384, 128, 8), SLICES)
     sample(model)
