@@ -66,10 +66,11 @@ def ddpm_cifar() -> Subject:
 def demo() -> Subject:
     import comfy.sd
 
+    from comfy_nibble.demo import WEIGHTS
     from comfy_nibble.demo import model as toy
     from comfy_nibble.tests import tiny_models
 
-    patcher, calls = comfy.sd.load_diffusion_model(str(toy.WEIGHTS)), []
+    patcher, calls = comfy.sd.load_diffusion_model(str(WEIGHTS)), []
     model = patcher.model.diffusion_model
     with model.register_forward_pre_hook(lambda _, *given: calls.append(given), with_kwargs=True):
         for seed, subject in enumerate(toy.SUBJECTS[:3]):

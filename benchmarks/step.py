@@ -4,26 +4,15 @@ On a CPU the models have few blocks; on a GPU, Flux has all of its own.
 """
 
 import argparse
-import contextlib
-import json
 import logging
-import re
-import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
-from pathlib import Path
-from typing import Any
 
-import gguf
 import torch
-import torch.nn.functional as F
-from torch import Tensor
 
 from comfy_nibble.benchmarks.targets import at_least, at_most
 from comfy_nibble.commands import comfyui
-from comfy_nibble.kernels import routes
-from comfy_nibble.kernels.formats import FORMATS, Packed
-from comfy_nibble.measure import layers, meters, peer
+from comfy_nibble.measure import meters
 
 DEVICE = meters.default_device()
 ON_CPU = DEVICE.type == "cpu"
@@ -34,87 +23,6 @@ SIZES = {
 }
 # Tokens: the prompt's, and the side of the latent. 1536 and 4608 are Flux at 512 and 1024 pixels.
 INPUTS = {80: (16, 16), 1028: (128, 60), 1536: (512, 64), 4100: (256, 124), 4608: (512, 128)}
-# What the published Q4_K_M files store in another type than Q4_K.
-Q4_K_M = {r"\.(v|to_v|add_v_proj)\.weight": "Q6_K", r"\.qkv\.weight": "Q5_K", r"\.(ffn\.2|net\.2)\.weight": "Q6_K"}
-LORA_RANK = 32
-Step = Callable[[], object]
-
-
-def type_of(key: str, shape: torch.Size, preset: str) -> str:
-    if len(shape) != 2 or "blocks." not in key or not key.endswith(".weight"):
-        return "F32" if len(shape) != 2 else "BF16"
-    if preset != "Q4_K_M":
-        return preset
-    return next((name for pattern, name in Q4_K_M.items() if re.search(pattern, key)), "Q4_K")
-
-
-def write_model(path: Path, family: str, preset: str) -> tuple[dict[str, Packed], dict[str, Tensor]]:
-    """The file's quantized matrices, and its other tensors."""
-    from comfy_nibble.tests import tiny_models
-
-    writer, matrices, others = gguf.GGUFWriter(path, family), {}, {}
-    for key, shape in tiny_models.shapes(family, **SIZES[family]).items():
-        name = type_of(key, shape, preset)
-        if name == "F32":
-            others[key] = layers.noise(*shape) * 0.02 + (len(shape) == 1 and not key.endswith("bias"))
-            writer.add_tensor(key, others[key].numpy())
-            continue
-        weight = layers.random_weight(FORMATS[name], shape[0], shape[1], torch.device("cpu"))
-        writer.add_tensor(key, weight.blocks.numpy(), raw_dtype=gguf.GGMLQuantizationType[name])
-        if name == "BF16":
-            others[key] = routes.decode(weight, torch.bfloat16)
-        else:
-            matrices[key] = weight._replace(blocks=weight.blocks.to(DEVICE))
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return matrices, others
-
-
-def native_int8(matrices: dict[str, Packed]) -> dict[str, Tensor]:
-    """ComfyUI's own rotated INT8 form of the same weights."""
-    from comfy.quant_ops import QuantizedTensor
-
-    marker = json.dumps({"format": "int8_tensorwise", "convrot": True, "convrot_groupsize": 256}).encode()
-    tensors: dict[str, Tensor] = {}
-    for key, weight in matrices.items():
-        dense = routes.decode(weight, torch.float32)
-        quantized = QuantizedTensor.from_float(dense, "TensorWiseINT8Layout", per_channel=True, convrot=True)
-        tensors |= {name: tensor.cpu() for name, tensor in quantized.state_dict(key).items()}
-        tensors[key.removesuffix("weight") + "comfy_quant"] = torch.tensor(list(marker), dtype=torch.uint8)
-    return tensors
-
-
-def with_loras(model: Any, matrices: dict[str, Packed], count: int) -> Any:
-    import comfy.sd
-
-    for _ in range(count):
-        file = {}
-        for key, weight in matrices.items():
-            name, (outputs, columns) = "diffusion_model." + key.removesuffix(".weight"), weight.shape
-            file[name + ".lora_up.weight"] = (layers.noise(outputs, LORA_RANK) / 100).half()
-            file[name + ".lora_down.weight"] = (layers.noise(LORA_RANK, columns) / 100).half()
-        model = comfy.sd.load_lora_for_models(model, None, file, 0.8, 0)[0]
-    return model
-
-
-@contextlib.contextmanager
-def as_the_peer(dense: Any, matrices: dict[str, Packed], patches: dict[str, Any]) -> Iterator[None]:
-    """Each quantized layer decodes its weight and merges its LoRAs on each call, as in ComfyUI-GGUF."""
-    import comfy.lora
-
-    def forward(key: str, layer: Any, x: Tensor) -> Tensor:
-        weight = peer.decode(matrices[key], x.dtype)
-        weight = comfy.lora.calculate_weight(patches.get("diffusion_model." + key, []), weight, key, x.dtype)
-        return F.linear(x, weight, layer.bias)
-
-    replaced = {key: dense.model.diffusion_model.get_submodule(key.removesuffix(".weight")) for key in matrices}
-    for key, layer in replaced.items():
-        layer.forward = partial(forward, key, layer)
-    yield
-    for layer in replaced.values():
-        del layer.forward
 
 
 def report(label: str, t: dict[str, float], goals: dict[tuple[str, str], float]) -> None:
@@ -148,46 +56,29 @@ def goals_for(family: str, preset: str, dtype: str, tokens: int) -> dict[tuple[s
     return goals
 
 
-def run(options: argparse.Namespace, family: str, preset: str, dtype_name: str, path: Path) -> None:
-    import comfy.model_management
+def run(options: argparse.Namespace, family: str, preset: str, dtype: str) -> None:
+    from comfy_nibble.benchmarks.contest import contest, lora
 
-    from comfy_nibble.loaders.model import load_model
-    from comfy_nibble.tests import tiny_models
-
-    dtype, (matrices, others) = getattr(torch, dtype_name), write_model(path, family, preset)
-    decoded = {key: routes.decode(weight, dtype).cpu() for key, weight in matrices.items()}
-    models = {"dense": tiny_models.load_dense(others | decoded, dtype=dtype)}
-    del decoded
-    models |= {compute: load_model(path, compute, {"dtype": dtype}) for compute in options.compute}
-    if options.loras:
-        for compute in options.compute:
-            models[f"{compute}+loras"] = with_loras(load_model(path, compute, {"dtype": dtype}), matrices, 3)
-    if options.int8:
-        models["int8"] = tiny_models.load_dense(others | native_int8(matrices), dtype=dtype)
-    for model in models.values():
-        if (model.model.manual_cast_dtype or model.model.get_dtype()) != dtype:  # a CPU would compute in float32
-            model.add_object_patch("manual_cast_dtype", dtype)
-    steps = 1 if ON_CPU else 4
-    for tokens in options.tokens:
-        text, side = INPUTS[tokens]
-        prompt = tiny_models.conditioning(family, tokens=text, **SIZES[family])
-        sample = partial(tiny_models.sample, cond=prompt, empty=tiny_models.latent(family, side), steps=steps)
-
-        def sample_as_the_peer(patches: dict[str, Any], sample: Any = sample) -> None:
-            with as_the_peer(models["dense"], matrices, patches):
-                sample(models["dense"])
-
-        runs: dict[str, Step] = {name: partial(sample, model) for name, model in models.items()}
-        runs["peer"] = partial(sample_as_the_peer, {})
+    with contest(family, SIZES[family], preset, getattr(torch, dtype)) as field:
+        models = {"dense": field.dense} | {compute: field.ours(compute) for compute in options.compute}
         if options.loras:
-            runs["peer+loras"] = partial(sample_as_the_peer, models[f"{options.compute[0]}+loras"].patches)
-        times = meters.seconds(runs, DEVICE, options.rounds or (5 if tokens < 100 else 3))
-        label = f"{family} {preset} {dtype_name}, {tokens} tokens"
-        report(label, {name: s / steps for name, s in times.items()}, goals_for(family, preset, dtype_name, tokens))
-    if "int8" in models and "auto" in models:
-        share = models["auto"].model_size() / models["int8"].model_size()
-        print(f"    memory of auto, against int8: {at_most(share, 0.6 if preset.startswith('Q4_K') else None)}")
-    comfy.model_management.unload_all_models()
+            models |= {f"{compute}+loras": field.ours(compute, [lora(32)] * 3) for compute in options.compute}
+        if options.int8:
+            models["int8"] = field.native("int8")
+        steps = 1 if ON_CPU else 4
+        for tokens in options.tokens:
+            sample = field.sampler(*INPUTS[tokens], steps=steps)
+            runs: dict[str, Callable[[], object]] = {name: partial(sample, model) for name, model in models.items()}
+            runs["peer"] = partial(field.sample_as_the_peer, sample, {})
+            if options.loras:
+                patches = models[f"{options.compute[0]}+loras"].patches
+                runs["peer+loras"] = partial(field.sample_as_the_peer, sample, patches)
+            times = meters.seconds(runs, DEVICE, options.rounds or (5 if tokens < 100 else 3))
+            label = f"{family} {preset} {dtype}, {tokens} tokens"
+            report(label, {name: s / steps for name, s in times.items()}, goals_for(family, preset, dtype, tokens))
+        if "int8" in models and "auto" in models:
+            share = models["auto"].model_size() / models["int8"].model_size()
+            print(f"    memory of auto, against int8: {at_most(share, 0.6 if preset.startswith('Q4_K') else None)}")
 
 
 def main() -> None:
@@ -208,8 +99,7 @@ def main() -> None:
     for family in options.families:
         for preset in options.presets:
             for dtype in options.dtypes:
-                with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, torch.inference_mode():
-                    run(options, family, preset, dtype, Path(folder, "model.gguf"))
+                run(options, family, preset, dtype)
 
 
 if __name__ == "__main__":

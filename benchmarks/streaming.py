@@ -14,12 +14,10 @@ from typing import Any
 import comfy.model_management as host
 import torch
 
-from comfy_nibble.benchmarks import step
+from comfy_nibble.benchmarks import contest, step
 from comfy_nibble.benchmarks.targets import at_most
-from comfy_nibble.kernels.formats import Packed
 from comfy_nibble.loaders.model import load_model
 from comfy_nibble.measure import meters
-from comfy_nibble.ops import weights
 from comfy_nibble.ops.stored import is_paged, stored_layers
 from comfy_nibble.tests import fake_gpu, gguf_files, real_gpu, tiny_models
 
@@ -31,10 +29,7 @@ def not_resident(model: Any) -> int:
 
 
 def with_loras(model: Any, count: int) -> Any:
-    layers = stored_layers(model.model.diffusion_model)
-    found = {f"{name}.weight": weights.matrix(layer.weight) for name, layer in layers.items() if "blocks." in name}
-    matrices: dict[str, Packed] = {key: rows for key, rows in found.items() if rows}
-    return step.with_loras(model, matrices, count)
+    return contest.with_adapters(model, [contest.lora(32)] * count)
 
 
 def simulated_step(gpu: Any, model: Any) -> tuple[int, float]:
@@ -84,7 +79,7 @@ def simulate(path: Path) -> None:
 
 def measure(path: Path, device: torch.device) -> None:
     real_gpu.turn_on_dynamic_vram()
-    step.write_model(path, "flux", "Q4_K")
+    contest.write_model(path, "flux", step.SIZES["flux"], "Q4_K")
     print(meters.describe(device))
     pinned = torch.empty(1 << 28, dtype=torch.uint8, pin_memory=True)
     bandwidth = pinned.nbytes / meters.seconds({"copy": partial(pinned.to, device, non_blocking=True)}, device)["copy"]

@@ -19,10 +19,10 @@ class _Block:
 
     def _read(self, at: Index, kind: Any = I8, size: int = 1) -> Value:
         at = at + self.spacing * np.arange(self.lanes)  # any pattern is one load and one shuffle
-        return (self.address + at.min()).load(kind, int(np.ptp(at)) // size + 1).pick((at - at.min()) // size)
+        return (self.address + int(at.min())).load(kind, int(np.ptp(at)) // size + 1).pick((at - at.min()) // size)
 
     def bits(self, at: Index, shift: Index, width: int) -> Value:
-        return self._read(at).cast("zext", I32) >> shift & (1 << width) - 1
+        return self._read(at).cast("zext", I32) >> self.const(shift) & (1 << width) - 1
 
     def i8(self, at: Index) -> Value:
         return self._read(at).cast("sext", I32)

@@ -1,0 +1,83 @@
+"""Sampling steps that nobody tuned to: other families and widths, odd sizes, video, batches and stacks of adapters.
+
+Each figure is the speed of `auto` on a Q4_K_M file against the model named after it. None may be under the peer's.
+"""
+
+import argparse
+import logging
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from comfy_nibble.benchmarks.targets import at_least
+from comfy_nibble.commands import comfyui
+from comfy_nibble.measure import meters
+
+
+class Case(NamedTuple):
+    text: int  # tokens
+    side: int  # of the latent
+    frames: int = 1
+    batch: int = 1
+    adapters: tuple[tuple[str, int, int], ...] = ()  # kind, rank or factor, count
+
+
+def stacks(text: int, side: int, *adapters: tuple[str, int, int]) -> list[Case]:
+    return [Case(text, side, adapters=(adapter,)) for adapter in adapters]
+
+
+ADAPTERS = [("lora", 4, 1), ("lora", 64, 10), ("lora", 256, 10), ("lokr", 8, 1), ("dora", 32, 1), ("loha", 16, 1)]
+MODELS: dict[str, tuple[str, dict[str, int], list[Case]]] = {
+    "sd15": ("sd15", {"levels": 2}, [Case(77, 8), Case(77, 32, batch=2)]),
+    "sd3": ("sd3", {"depth": 10}, [Case(77, 14), Case(154, 46, batch=2)]),
+    "flux2": ("flux2", {"hidden": 2048, "single": 1}, [Case(9, 5), Case(77, 27)]),
+    "hunyuan_video": ("hunyuan_video", {"hidden": 1280}, [Case(31, 30, frames=9)]),
+    "ltxv": ("ltxv", {"hidden": 2048, "depth": 1}, [Case(128, 11, frames=13)]),
+    "wan": ("wan", {"hidden": 1536, "depth": 1}, [Case(77, 32, frames=3), Case(77, 32, frames=33)]),
+    "cosmos": ("cosmos", {"hidden": 512}, [Case(77, 38)]),
+    "lumina2": ("lumina2", {"depth": 1}, [Case(50, 42)]),
+    "tiny": ("flux", {"hidden": 256}, [Case(3, 2), Case(77, 32, batch=7)]),
+    "adapters": ("flux", {"hidden": 1536, "single": 1}, [*stacks(13, 14, *ADAPTERS), *stacks(77, 110, *ADAPTERS)]),
+}
+
+
+def run(name: str, dtype: str, options: argparse.Namespace) -> None:
+    from comfy_nibble.benchmarks import contest
+
+    family, sizes, cases = MODELS[name]
+    with contest.contest(family, sizes, "Q4_K_M", getattr(torch, dtype)) as field:
+        natives: dict[str, Any] = {kind: field.native(kind) for kind in options.native}
+        for case in cases:
+            adapters = [getattr(contest, kind)(rank) for kind, rank, count in case.adapters for _ in range(count)]
+            ours, sample = field.ours(options.compute, adapters), field.sampler(*case[:4])
+            others = {"dense": field.dense} | ({} if adapters else natives)
+            runs: dict[str, Callable[[], object]] = {"peer": partial(field.sample_as_the_peer, sample, ours.patches)}
+            runs |= {label: partial(sample, model) for label, model in (others | {"ours": ours}).items()}
+            t = meters.seconds(runs, contest.DEVICE, options.rounds)
+            figures = [f"{at_least(t[k] / t['ours'], 1 if k == 'peer' else None)} {k}" for k in t if k != "ours"]
+            patched = "".join(f", {count} {kind}({rank})" for kind, rank, count in case.adapters)
+            shape = f"{case.batch} x {case.frames} x {case.side} x {case.side}"
+            print(f"{name} {dtype}, {case.text} text tokens, latent {shape}{patched}: {', '.join(figures)}", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--dtypes", nargs="+", default=["float32", "bfloat16"])
+    parser.add_argument("--native", nargs="*", choices=["int8", "fp8"], default=["int8", "fp8"])
+    parser.add_argument("--compute", default="auto")
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+    comfyui.make_importable()
+    logging.disable(logging.WARNING)
+    meters.warm_heap()
+    print(meters.describe(meters.default_device()))
+    for name in options.models:
+        for dtype in options.dtypes:
+            run(name, dtype, options)
+
+
+if __name__ == "__main__":
+    main()
