@@ -18,6 +18,16 @@ SOURCE_FOLDERS = ("diffusion_models", "text_encoders", "checkpoints", "controlne
 RecipeType = io.Custom("NIBBLE_RECIPE")
 
 
+def _schema(node_id: str, title: str, description: str, **rest: Any) -> io.Schema:
+    return io.Schema(node_id, f"{title} (Nibble)", CATEGORY, description=description, **rest)
+
+
+def _model_input() -> Any:
+    return io.Model.Input(
+        "model", tooltip="From ComfyUI's loaders or ours, with any LoRAs and merges. 16 bits is best."
+    )
+
+
 def _preset_input() -> Any:
     tooltip = "Upper case: GGUF. Lower case: ComfyUI's own formats, which it loads without this pack."
     return io.Combo.Input("preset", options=list(presets.presets()), default="Q4_K_M", tooltip=tooltip)
@@ -53,11 +63,10 @@ def _saved(source: Any, preset: str, recipe: Any, folder: str, prefix: str) -> i
 class Recipe(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        return io.Schema(
-            node_id="NibbleRecipe",
-            display_name="Quantization Recipe (Nibble)",
-            category=CATEGORY,
-            description="Rules that give some tensors another type than the preset does.",
+        return _schema(
+            "NibbleRecipe",
+            "Quantization Recipe",
+            "Rules that give some tensors another type than the preset does.",
             inputs=[
                 io.String.Input(
                     "rules",
@@ -81,13 +90,12 @@ class Recipe(io.ComfyNode):
 class QuantizeModel(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        return io.Schema(
-            node_id="NibbleQuantizeModel",
-            display_name="Quantize Model (Nibble)",
-            category=CATEGORY,
-            description="Quantizes a loaded model in memory. Merges are baked in; LoRAs stay exact, as patches.",
+        return _schema(
+            "NibbleQuantizeModel",
+            "Quantize Model",
+            "Quantizes a loaded model in memory. Merges are baked in; LoRAs stay exact, as patches.",
             search_aliases=["gguf", "fp8"],
-            inputs=[io.Model.Input("model"), _preset_input(), compute_input(), _recipe_input()],
+            inputs=[_model_input(), _preset_input(), compute_input(), _recipe_input()],
             outputs=[io.Model.Output()],
         )
 
@@ -103,14 +111,13 @@ class SaveModel(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
         tooltip = "A name, or subfolder/name, in output/diffusion_models. The preset and a number are added."
-        return io.Schema(
-            node_id="NibbleSaveModel",
-            display_name="Save Quantized Model (Nibble)",
-            category=CATEGORY,
-            description="Bakes the model's LoRAs and merges in at full precision, quantizes it and saves it.",
+        return _schema(
+            "NibbleSaveModel",
+            "Save Quantized Model",
+            "Bakes the model's LoRAs and merges in at full precision, quantizes it and saves it.",
             search_aliases=["gguf", "export"],
             inputs=[
-                io.Model.Input("model"),
+                _model_input(),
                 _preset_input(),
                 io.String.Input("filename_prefix", default="Nibble", tooltip=tooltip),
                 _recipe_input(),
@@ -137,13 +144,16 @@ class QuantizeFile(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
         names = [f"{folder}/{name}" for folder in SOURCE_FOLDERS for name in folders.names(folder)]
-        return io.Schema(
-            node_id="NibbleQuantizeFile",
-            display_name="Quantize File (Nibble)",
-            category=CATEGORY,
-            description="Quantizes a model file into a new one that the loaders list, without loading the model.",
+        return _schema(
+            "NibbleQuantizeFile",
+            "Quantize File",
+            "Quantizes a model file into a new one that the loaders list, without loading the model.",
             search_aliases=["gguf", "convert"],
-            inputs=[io.Combo.Input("source", options=names), _preset_input(), _recipe_input()],
+            inputs=[
+                io.Combo.Input("source", options=names, tooltip="The file to read. It is not changed."),
+                _preset_input(),
+                _recipe_input(),
+            ],
             outputs=[io.String.Output(display_name="path")],
             is_output_node=True,
         )

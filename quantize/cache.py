@@ -32,7 +32,7 @@ class HeldPath(ConcretePath):
 def quantized(path: Path, preset_name: str, root: Path, progress: Progress = lambda *_: None) -> Path:
     """The source in that preset, from the cache in `root`; `path` itself if the preset would not shrink it."""
     preset, folder, limit = presets.preset_named(preset_name), root / store.LAYOUT, store.limit()
-    memo = folder / "sources" / f"{_digest(str(path.absolute()))}.json"
+    memo = folder / store.SOURCES / f"{_digest(str(path.absolute()))}.json"
     known = store.read_record(memo)
     if not _is_current(known):
         known = {}

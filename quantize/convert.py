@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from comfy_nibble.errors import NibbleError
-from comfy_nibble.loaders import checks, files, scales
+from comfy_nibble.loaders import checks, files, kinds, scales
 from comfy_nibble.loaders.stored import listed
 from comfy_nibble.quantize import baking, digests, disk, families, native, writers
 from comfy_nibble.quantize.encoding import Encoder, Progress
@@ -73,7 +73,7 @@ def _with_final_names(plan: Plan) -> Plan:
     if plan.container != GGUF:
         return plan
     steps = plan.steps
-    if all(step.weight.inner for step in steps):
+    if plan.source.kind is kinds.DIFFUSION_MODEL and all(step.weight.inner for step in steps):
         steps = [replace(step, weight=replace(step.weight, name=step.weight.inner or "")) for step in steps]
     source = plan.source
     if long := [step.weight.name for step in steps if len(step.weight.name.encode()) > _LONGEST_NAME]:

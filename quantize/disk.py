@@ -6,6 +6,7 @@ import os
 import secrets
 import shutil
 import sys
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -43,7 +44,9 @@ def remove_unless_held(path: Path) -> bool:
 def sweep(folder: Path) -> None:
     """Removes what killed runs left."""
     for path in folder.glob(f".*{PARTIAL}"):
-        remove_unless_held(path)
+        with contextlib.suppress(FileNotFoundError):
+            if path.stat().st_size or path.stat().st_mtime < time.time() - 60:  # a new one may not be held yet
+                remove_unless_held(path)
 
 
 def as_size(size: float) -> str:

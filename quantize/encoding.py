@@ -47,8 +47,14 @@ class Done:
         return math.sqrt(self.squared_error / self.squared_norm) if self.squared_norm else 0.0
 
     def count(self, found: Tensor, exact: Tensor) -> None:
-        self.squared_error += float(torch.linalg.vector_norm(found - exact, dtype=torch.float64)) ** 2
-        self.squared_norm += float(torch.linalg.vector_norm(exact, dtype=torch.float64)) ** 2
+        self.squared_error += _squares(found - exact)
+        self.squared_norm += _squares(exact)
+
+
+def _squares(values: Tensor) -> float:
+    flat = values.float().flatten()
+    total = float(flat.dot(flat))
+    return total if 1e-20 < total < 1e30 else float(flat.double().square().sum())  # float32 would lose them
 
 
 class Encoder:

@@ -10,6 +10,7 @@ RECIPE_VERSION = 1
 IN_A_BLOCK = re.compile(r"(^|\.)\d+\.([^.]+\.)*[^.\d][^.]*\.(\d+\.)*weight$|(blocks?|layers?)[._]?\d+\.")
 # For a model without numbered blocks. In the others, all that is outside the blocks is an input or output layer.
 AT_AN_EDGE = re.compile(r"embed|_in\.|final|(^|[._])(head|in|out|input|output|first|last)(_proj)?\.")
+CONTROL_OUTPUT = re.compile(r"^controlnet_\w*blocks\.|(before|after)_proj")
 TOKEN_TABLE = re.compile(
     r"(^|[._])(token_embd|embed_tokens\w*|word_embeddings|shared|lm_head)\.weight$|^output\.weight$"
 )
@@ -48,6 +49,7 @@ DIFFUSION = [
     Family("Chroma", "flux", r"^distilled_guidance_layer\.", r"distilled_guidance_layer\.", published=_SCALES),
     Family("Flux 2", "flux", r"^double_stream_modulation_img\.lin\.", published=_SCALES),
     Family("Flux", "flux", r"^double_blocks\.\d+\.img_attn\.", published=_SCALES),
+    Family("PixelDiT", "flux", r"(^|\.)pixel_blocks\.", r"pixel_blocks\..*adaLN"),  # ComfyUI splits these on load
     Family("SD3", "sd3", r"^joint_blocks\."),
     Family("AuraFlow", "aura", r"^double_layers\."),
     Family("HiDream", "hidream", r"^double_stream_blocks\.", r"caption_projection\."),

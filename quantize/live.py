@@ -22,7 +22,7 @@ from torch import Tensor
 
 from comfy_nibble.errors import ModelFileError, NibbleError
 from comfy_nibble.loaders import kinds, live, scales, shapes
-from comfy_nibble.loaders.files import fingerprint, open_model_file
+from comfy_nibble.loaders.files import CONTAINERS, fingerprint, open_model_file
 from comfy_nibble.loaders.model import load_model
 from comfy_nibble.loaders.stored import ModelFile, listed
 from comfy_nibble.ops import ggml, layers, patches, weights
@@ -70,17 +70,17 @@ def _patched(weight: Weight, key: str, stack: Sequence[patches.Patch]) -> Weight
 
 
 def _weights(model: Any) -> Iterator[Weight]:
-    for name in model.state_dict():
-        path, _, leaf = name.rpartition(".")
-        layer = model.get_submodule(path)
-        if leaf != "weight" and leaf.startswith(("weight_", *scales.COMPANIONS)) and _is_native(layer):
-            continue
-        tensor = getattr(layer, leaf)
-        if leaf == "weight" and _is_native(layer):
-            parts = {key: part.cpu() for key, part in layers.Mixed.Linear.state_dict(layer).items() if key != "bias"}
-            yield sources.of_layer(name, parts, tuple(tensor.shape))
-        else:
-            yield sources.of_tensor(name, _plain_or_blocks(getattr(tensor, "home", tensor)))
+    """Not from `state_dict()`, where each pack's layers put what suits them."""
+    for path, layer in model.named_modules(remove_duplicate=False):
+        for leaf, tensor in (*layer._parameters.items(), *layer._buffers.items()):
+            name, native = f"{path}.{leaf}".lstrip("."), _is_native(layer)
+            if tensor is None or leaf in layer._non_persistent_buffers_set or (native and leaf in scales.COMPANIONS):
+                continue
+            if native and leaf == "weight":
+                parts = layers.Mixed.Linear.state_dict(layer).items()
+                yield sources.of_layer(name, {k: part.cpu() for k, part in parts if k != "bias"}, tuple(tensor.shape))
+            else:
+                yield sources.of_tensor(name, _plain_or_blocks(getattr(tensor, "home", tensor)))
 
 
 def _is_native(layer: Any) -> bool:
@@ -89,9 +89,8 @@ def _is_native(layer: Any) -> bool:
 
 
 def _plain_or_blocks(tensor: Any) -> Any:
-    if hasattr(tensor, "tensor_type"):  # ComfyUI-GGUF's
-        data = tensor.as_subclass(Tensor).cpu().reshape(-1).view(torch.uint8)
-        tensor = ggml.from_blocks(data, tensor.tensor_type.name, tensor.tensor_shape)
+    if hasattr(tensor, "tensor_type"):
+        raise NibbleError("This model was loaded by ComfyUI-GGUF. Load its file with the NibbleLoadModel node instead.")
     if not ggml.is_ggml(tensor):
         return tensor.detach().cpu()
     blocks = ggml.from_blocks(ggml.blocks(tensor).cpu(), ggml.packed(tensor).format.name, tensor.shape)
@@ -111,9 +110,9 @@ def _origin(patcher: Any) -> tuple[Path, Any] | None:
 
 def _origin_file(patcher: Any) -> ModelFile | None:
     origin = _origin(patcher)
-    if origin is None or fingerprint(origin[0]) != origin[1] or origin[0].suffix in (".ckpt", ".pt", ".pth", ".bin"):
+    if origin is None or fingerprint(origin[0]) != origin[1]:
         return None
-    return open_model_file(origin[0])
+    return open_model_file(origin[0]) if origin[0].suffix.lower() in CONTAINERS or origin[0].is_dir() else None
 
 
 def _source(patcher: Any, stacks: Stacks) -> Source:
@@ -143,7 +142,8 @@ def for_saving(patcher: Any) -> Source:
     if patcher.model.model_type is comfy.model_base.ModelType.V_PREDICTION:  # ComfyUI tells by these empty tensors
         flags = ["v_pred", *["ztsnr"] * bool(getattr(patcher.model.model_sampling, "zsnr", False))]
         found = found + [replace(sources.of_tensor(flag, torch.empty(0)), inner=flag) for flag in flags]
-    return replace(source, weights=found, is_live=True)
+    notes = () if source.file else ("The model's own file is unknown, so its metadata (an LTX config) is not kept.",)
+    return replace(source, weights=found, notes=notes, is_live=True)
 
 
 def with_loras(source: Source, loras: Sequence[tuple[Path, float]]) -> Source:

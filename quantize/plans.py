@@ -73,7 +73,7 @@ def holds(container: str, kind: str) -> bool:
 
 
 def is_linear(weight: Weight) -> bool:
-    named = weight.name.endswith("weight") and not families.NOT_LINEAR.search(f".{weight.name}")
+    named = weight.name.endswith(".weight") and not families.NOT_LINEAR.search(f".{weight.name}")
     return named and weight.is_real and len(weight.shape) == 2 and min(weight.shape) >= _NARROW
 
 
@@ -128,7 +128,7 @@ def _wanted(plan: Plan) -> dict[Weight, str]:
     for weight, name in inside.items():
         roles = [role for role, pattern in families.ROLES.items() if pattern.search(name)]
         roles += ["end"] * (blocks.get(weight) in ends)
-        if not re.search(family.keep, name):
+        if not re.search(family.keep, name) and not families.CONTROL_OUTPUT.search(name):
             wanted[weight] = max((preset.roles.get(role, preset.type) for role in roles), key=bits, default=preset.type)
     if preset.container == GGUF:  # an eighth of some text encoders, and too much to leave in 16 bits
         wanted |= {w: max("Q6_K", preset.type, key=bits) for w in source.weights if _is_table(w, source)}

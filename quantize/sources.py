@@ -133,7 +133,8 @@ def of_file(file: ModelFile) -> Source:
 
 def metadata_of(file: ModelFile) -> dict[str, str | bytes]:
     typed = gguf_file.entries(file.parts[0]) if file.container == presets.GGUF else {}
-    return {key: value for key, value in {**typed, **dialects.metadata(file)}.items() if not key.startswith(_STALE)}
+    found: dict[str, str | bytes] = {**typed, **dialects.metadata(file)}
+    return {key: value for key, value in found.items() if not key.startswith(_STALE)}
 
 
 def _component(file: ModelFile, tensors: dict[str, StoredTensor]) -> Iterator[Weight]:

@@ -14,6 +14,7 @@ from comfy_nibble.quantize import disk
 
 FOLDER = "nibble_cache"  # in ComfyUI's models folder
 LAYOUT = "v1"  # a subfolder, so that another layout can stand beside this one
+SOURCES = "sources"  # in that: the sha256 of each source, for as long as its file stays the same
 LIMIT = "NIBBLE_CACHE_GB"
 
 _ENTRY = re.compile(r".+\.([0-9a-f]{32})\.(gguf|safetensors)", re.DOTALL)
@@ -83,6 +84,8 @@ def evict(folder: Path, room: float) -> None:
 def clear(folder: Path) -> tuple[list[Entry], list[Entry]]:
     """The entries that were removed, and those in use."""
     disk.sweep(folder)
+    for memo in (folder / SOURCES).glob("[0-9a-f]" * 32 + ".json"):
+        memo.unlink(missing_ok=True)
     found = entries(folder)
     removed = [entry for entry in found if entry.remove()]
     return removed, [entry for entry in found if entry not in removed]

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+from dataclasses import replace
 
 import comfy.ops
 import comfy.sd
@@ -16,7 +17,7 @@ from safetensors.torch import load_file
 from comfy_nibble.errors import NibbleError
 from comfy_nibble.loaders.files import open_model_file
 from comfy_nibble.loaders.model import load_model
-from comfy_nibble.quantize import convert, encoding, plans, presets, recipes, sources
+from comfy_nibble.quantize import convert, encoding, families, plans, presets, recipes, sources
 from comfy_nibble.tests import gguf_files, host_models, tiny_models
 from comfy_nibble.tests.quantizing import DOWN, QKV, keys_in, noise, plan_for, quantize, saved, toy, types_in, values_in
 from comfy_nibble.tests.tiny_models import relative_error
@@ -84,34 +85,40 @@ def test_a_model_without_numbered_blocks_is_quantized_too(tmp_path):
     assert planned(path, "Q8_0") == {"proj_in.weight": "BF16", "middle.weight": "Q8_0", "head.weight": "BF16"}
 
 
-@pytest.mark.parametrize(
-    ("family", "architecture", "kept", "quantized"),
-    [
-        ("flux", "flux", "final_layer.adaLN_modulation.1", "single_blocks.0.linear1"),
-        ("flux2", "flux", "double_stream_modulation_img.lin", "single_blocks.0.linear2"),
-        ("chroma", "flux", "distilled_guidance_layer.layers.0.in_layer", "double_blocks.0.img_mlp.0"),
-        ("hunyuan_video", "hyvid", "txt_in.individual_token_refiner.blocks.0.mlp.0", "double_blocks.0.img_mlp.0"),
-        ("wan", "wan", "time_projection.1", "blocks.1.ffn.0"),
-        ("sd3", "sd3", "y_embedder.mlp.2", "joint_blocks.0.x_block.mlp.fc1"),
-        ("ltxv", "ltxv", "caption_projection.linear_2", "transformer_blocks.0.attn1.to_q"),
-        ("cosmos", "cosmos", "blocks.0.adaln_modulation_mlp.2", "blocks.0.mlp.layer1"),
-        ("anima", "cosmos", "llm_adapter.blocks.0.cross_attn.q_proj", "blocks.0.mlp.layer1"),
-        ("qwen_image", "qwen_image", "norm_out.linear", "transformer_blocks.0.attn.to_q"),
-        ("z_image", "lumina2", "noise_refiner.0.attention.qkv", "layers.0.attention.out"),
-        ("sd15", "sd1", "time_embed.2", "input_blocks.1.1.transformer_blocks.0.attn2.to_k"),
-    ],
-)
+FAMILIES = """
+flux          flux       final_layer.adaLN_modulation.1                 single_blocks.0.linear1
+flux2         flux       double_stream_modulation_img.lin               single_blocks.0.linear2
+chroma        flux       distilled_guidance_layer.layers.0.in_layer     double_blocks.0.img_mlp.0
+hunyuan_video hyvid      txt_in.individual_token_refiner.blocks.0.mlp.0  double_blocks.0.img_mlp.0
+wan           wan        time_projection.1                              blocks.1.ffn.0
+sd3           sd3        y_embedder.mlp.2                               joint_blocks.0.x_block.mlp.fc1
+ltxv          ltxv       caption_projection.linear_2                    transformer_blocks.0.attn1.to_q
+cosmos        cosmos     blocks.0.adaln_modulation_mlp.2                blocks.0.mlp.layer1
+anima         cosmos     llm_adapter.blocks.0.cross_attn.q_proj         blocks.0.mlp.layer1
+qwen_image    qwen_image norm_out.linear                                transformer_blocks.0.attn.to_q
+z_image       lumina2    noise_refiner.0.attention.qkv                  layers.0.attention.out
+sd15          sd1        time_embed.2                                   input_blocks.1.1.transformer_blocks.0.attn2.to_k
+""".strip().splitlines()
+
+
+@pytest.mark.parametrize(("family", "architecture", "kept", "quantized"), [line.split() for line in FAMILIES])
 def test_families_are_found_by_their_names(monkeypatch, family, architecture, kept, quantized):
     monkeypatch.setattr(tiny_models, "_fill", lambda key, shape, seed: torch.empty(shape, device="meta"))
     weights = [sources.of_tensor(*item) for item in tiny_models.state_dict(family).items()]
-    found = sources.families.family_of([weight.name for weight in weights], sources.families.DIFFUSION)
-    named = [sources.replace(weight, inner=weight.name) for weight in weights]
+    found = families.family_of([weight.name for weight in weights], families.DIFFUSION)
+    named = [replace(weight, inner=weight.name) for weight in weights]
     plan = plans.make(sources.Source("a", named, found, None), presets.preset_named("Q3_K_S"), container=plans.MEMORY)
     types = {step.weight.name: step.type for step in plan.steps}
     assert found.architecture == architecture and found.name != "unknown"
     assert types[f"{kept}.weight"] == "F32"
     assert types[f"{quantized}.weight"] == ("Q4_K" if family == "qwen_image" else "Q3_K")  # its first block rises
     assert all(len(step.weight.shape) == 2 for step in plan.steps if step.type != "F32")
+
+
+def test_what_a_loader_rearranges_or_adds_to_another_model_is_not_quantized(tmp_path):
+    names = ("blocks.0.attn.in_proj_weight", "controlnet_blocks.0.weight", "blocks.0.moe.gate.weight")
+    types = planned(saved(tmp_path / "a.sft", toy() | {name: noise(256, 256) for name in names}), "int8")
+    assert [types[name] for name in (*names, QKV)] == ["BF16", "BF16", "BF16", "F8_E4M3"]  # a ControlNet
 
 
 def test_the_first_rule_that_matches_wins(source):
@@ -307,6 +314,8 @@ def test_a_checkpoint_keeps_its_vae_and_encoders(tmp_path):
     assert all(
         values_in(target)[name].equal(exact.float()) and native[name].equal(exact) for name, exact in rest.items()
     )
+    ruled, _ = quantize(path, "Q5_0", "cond_stage_model. = Q8_0")
+    assert types_in(ruled)["cond_stage_model.layers.0.fc1.weight"] == "Q8_0"
 
 
 def encoder(blocks):

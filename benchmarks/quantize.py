@@ -1,0 +1,115 @@
+"""`nibble quantize` as a whole process, beside libggml's encoding alone. Needs 6 GB of disk, or 13 GB with --scale.
+
+python scripts/dev.py bench quantize [--scale] [--folder DIR]
+
+The source has Flux's shapes and random weights. --scale compares it with a model ten times the size; both are then
+sparse files of zeros, which take the encoders the same time.
+"""
+
+import argparse
+import json
+import math
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+import torch
+
+from comfy_nibble.benchmarks.targets import at_least, at_most
+from comfy_nibble.commands.comfyui import PACK
+from comfy_nibble.loaders.files import open_model_file
+from comfy_nibble.quantize import plans, presets, sources
+from comfy_nibble.tests import libggml
+
+PRESET, WIDTH, BLOCKS = "Q4_K_M", 3072, 2  # 4.1 GB
+DOUBLE = {"mod.lin": (6, 1), "attn.qkv": (3, 1), "attn.proj": (1, 1), "mlp.0": (4, 1), "mlp.2": (1, 4)}
+SINGLE = {"modulation.lin": (3, 1), "linear1": (7, 1), "linear2": (1, 5)}
+
+
+def flux_shapes(blocks: int) -> dict[str, tuple[int, ...]]:
+    layers = {"time_in.out_layer": (1, 1), "final_layer.adaLN_modulation.1": (2, 1)}
+    for i in range(3 * blocks // 2):
+        layers |= {f"double_blocks.{i}.{side}_{name}": size for side in ("img", "txt") for name, size in DOUBLE.items()}
+    for i in range(7 * blocks // 2):
+        layers |= {f"single_blocks.{i}.{name}": size for name, size in SINGLE.items()}
+    shapes: dict[str, tuple[int, ...]] = {}
+    for name, (rows, columns) in layers.items():
+        shapes |= {f"{name}.weight": (rows * WIDTH, columns * WIDTH), f"{name}.bias": (rows * WIDTH,)}
+    return shapes
+
+
+def make_source(path: Path, blocks: int, sparse: bool) -> Path:
+    table, end = {}, 0
+    for name, shape in flux_shapes(blocks).items():
+        table[name] = {"dtype": "BF16", "shape": shape, "data_offsets": (end, end := end + 2 * math.prod(shape))}
+    header = json.dumps(table).encode().ljust(256 * len(table) - 8)
+    noise = (torch.randn(1 << 24) / 50).bfloat16().view(torch.uint8).numpy()
+    with open(path, "wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        for _ in range(0 if sparse else -(-end // len(noise))):
+            file.write(noise.data)
+        file.truncate(8 + len(header) + end)
+        file.flush()
+        os.fsync(file.fileno())
+    return path
+
+
+def whole_process(source: Path) -> tuple[float, float]:
+    """Seconds, and the most private memory in GB."""
+    target, start, most = source.with_suffix(".gguf"), time.perf_counter(), 0
+    with psutil.Popen(
+        [sys.executable, PACK, "quantize", source, "--to", PRESET, "-o", target], stdout=subprocess.DEVNULL
+    ) as process:
+        while process.poll() is None:
+            memory = process.memory_info()
+            most = max(most, getattr(memory, "private", memory.rss - getattr(memory, "shared", 0)))
+            time.sleep(0.02)
+    seconds = time.perf_counter() - start
+    target.unlink()
+    return seconds, most / 1e9
+
+
+def libggml_seconds(source: Path) -> float:
+    """For the same types on the same threads, from float32 that is already in memory. Scaled up from a slice."""
+    steps = plans.make(sources.of_file(open_model_file(source)), presets.preset_named(PRESET)).steps
+    threads, total = torch.get_num_threads(), 0.0
+    rows = torch.randn(threads, 512, WIDTH) / 50
+    with ThreadPoolExecutor(threads) as pool:
+        for kind in {step.type for step in steps if step.outcome == plans.QUANTIZED}:
+            best = math.inf
+            for _ in range(5):
+                start = time.perf_counter()
+                list(pool.map(libggml.quantize, rows, [kind] * threads))
+                best = min(best, time.perf_counter() - start)
+            total += best / rows.numel() * sum(step.weight.numel for step in steps if step.type == kind)
+    return total
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--scale", action="store_true")
+    parser.add_argument("--folder", type=Path)
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory(dir=args.folder) as folder:
+        source = make_source(Path(folder, "flux.safetensors"), BLOCKS, args.scale)
+        (seconds, memory), size = whole_process(source), source.stat().st_size
+        print(f"{size / 1e9:.1f} GB to {PRESET} on {torch.get_num_threads()} threads: {seconds:.1f} s")
+        print(f"  private memory: {at_most(memory, 1, ' GB')}")
+        if not args.scale:
+            theirs = libggml_seconds(source)
+            print(f"  against libggml's encoding alone ({theirs:.1f} s): {at_least(theirs / seconds, 5)}")
+            return
+        large_seconds, large_memory = whole_process(make_source(source, 10 * BLOCKS, True))
+        times = source.stat().st_size / size
+        print(f"{times * size / 1e9:.1f} GB: {large_seconds:.1f} s, {large_memory:.2f} GB")
+        print(f"  time for each byte: {at_most(large_seconds / seconds / times, 1.1)}")
+        print(f"  private memory: {at_most(large_memory / memory, 1.1)}")
+
+
+if __name__ == "__main__":
+    main()
