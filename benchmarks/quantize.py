@@ -3,7 +3,7 @@
 python scripts/dev.py bench quantize [--scale] [--folder DIR]
 
 The source has Flux's shapes and random weights. --scale compares it with a model ten times the size; both are then
-sparse files of zeros, which take the encoders the same time.
+sparse files of zeros. Otherwise the source is in the page cache, and the time is the median of three runs.
 """
 
 import argparse
@@ -97,8 +97,11 @@ def main() -> None:
     args = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=args.folder) as folder:
         source = make_source(Path(folder, "flux.safetensors"), BLOCKS, args.scale)
-        (seconds, memory), size = whole_process(source), source.stat().st_size
+        # The large file cannot be in the page cache, so the small one is not given a second run either.
+        runs = [whole_process(source) for _ in range(1 if args.scale else 3)]
+        (seconds, memory), size = sorted(runs)[len(runs) // 2], source.stat().st_size
         print(f"{size / 1e9:.1f} GB to {PRESET} on {torch.get_num_threads()} threads: {seconds:.1f} s")
+        print("  each run:", ", ".join(f"{run[0]:.1f} s" for run in runs))
         print(f"  private memory: {at_most(memory, 1, ' GB')}")
         if not args.scale:
             theirs = libggml_seconds(source)
