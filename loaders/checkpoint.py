@@ -30,13 +30,12 @@ def load_checkpoint(
 ) -> tuple[Any, Any, Any]:
     """As in ComfyUI, a file without a text encoder gives None, and one without a VAE gives a VAE that says so."""
     file = open_model_file(path)
-    if kinds.kind_of(file) not in (kinds.CHECKPOINT, kinds.DIFFUSION_MODEL, kinds.UNKNOWN):
-        raise tracking.wrong_kind(file, kinds.CHECKPOINT)
-    with diagnosis.explaining(file), TextLoading(file, compute) as loading:
-        denoiser, metadata = diffusion.weights(file, loading.view), diffusion.metadata(file)
-        with tracking.building(file.path, kinds.CHECKPOINT):
-            known = comfy.model_detection.model_config_from_unet(dict(denoiser), "", metadata=metadata)
-            if not known:  # ComfyUI would try it as a bare model, without our layers
+    reload = functools.partial(_patcher, file.path, compute, embedding_directory)
+    with tracking.expecting(file, kinds.CHECKPOINT, kinds.DIFFUSION_MODEL), diagnosis.explaining(file):
+        with TextLoading(file, compute) as loading:
+            denoiser, metadata = diffusion.weights(file, loading.view), diffusion.metadata(file)
+            if not comfy.model_detection.model_config_from_unet(dict(denoiser), "", metadata=metadata):
+                # ComfyUI would try it as a bare model too, but without our layers.
                 return load_model(file.path, compute), None, comfy.sd.VAE(sd={})
             model, clip, autoencoder, _ = comfy.sd.load_state_dict_guess_config(
                 loading.offer(_pipeline(file, denoiser, loading)),
@@ -47,11 +46,10 @@ def load_checkpoint(
                 disable_dynamic=disable_dynamic,
                 **{f"output_{part}": part in parts for part in PARTS},
             )
-    reload = functools.partial(_patcher, file.path, compute, embedding_directory)
-    if model is not None:
-        loading.finish(model, functools.partial(reload, "model"))
-        diagnosis.require_all_of(file, list(denoiser), model.model.diffusion_model)
-        spoiled.watch_steps(model, loading.fingerprints)
+        if model is not None:
+            loading.finish(model, functools.partial(reload, "model"))
+            diagnosis.require_all_of(file, list(denoiser), model.model.diffusion_model)
+            spoiled.watch_steps(model, loading.fingerprints)
     if clip is not None:
         loading.finish_clip(clip, functools.partial(reload, "clip"))
     if autoencoder is not None and autoencoder.first_stage_model is not None:

@@ -28,9 +28,7 @@ def load_controlnet(path: str | os.PathLike[str], compute: str = "auto", name: s
     if "difference" in file.tensors:
         problem = "holds only a ControlNet's difference from a model. Load it with the DiffControlNetLoader node."
         raise ModelFileError(file.path, problem)
-    if kinds.kind_of(file) not in (kinds.CONTROLNET, kinds.UNKNOWN):
-        raise tracking.wrong_kind(file, kinds.CONTROLNET)
-    with tracking.Tracking(file, compute) as loading, tracking.building(file.path, kinds.CONTROLNET):
+    with tracking.expecting(file, kinds.CONTROLNET), tracking.Tracking(file, compute) as loading:
         tensors = loading.read(file, file.tensors)
         if "lora_controlnet" in tensors:  # ComfyUI builds it from plain tensors before each run
             return comfy.controlnet.load_controlnet_state_dict(_plain(file, tensors))
@@ -54,8 +52,9 @@ def _patcher(path: Path, compute: str, disable_dynamic: bool = False) -> Any:
 
 def _options(path: Path, tensors: dict[str, Tensor]) -> dict[str, Any]:
     options: dict[str, Any] = {"global_average_pooling": path.stem.endswith(("_shuffle", "_shuffle_fp16"))}
-    # Qwen's Fun ControlNet computes in its weights' dtype, and blocks say float32.
-    if "control_img_in.weight" in tensors and comfy.utils.weight_dtype(tensors) not in (torch.bfloat16, torch.float16):
+    # ComfyUI would round norms to the weights' FP8, and run Qwen's Fun ControlNet in the float32 that blocks claim.
+    dtype = comfy.utils.weight_dtype(tensors)
+    if dtype.itemsize == 1 or (dtype is torch.float32 and "control_img_in.weight" in tensors):
         options["dtype"] = comfy.model_management.unet_dtype(-1, supported_dtypes=[torch.bfloat16, torch.float32])
     return options
 

@@ -3,6 +3,7 @@
 import math
 import struct
 from bisect import bisect_right
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,8 +48,16 @@ class Array:
         if self.kind in _NUMBERS:
             return list(cursor.numbers(f"{self.count}{_NUMBERS[self.kind]}"))
         if self.kind == _STRING:
-            return [cursor.string() for _ in range(self.count)]
+            return list(self._strings())
         return [cursor.array(0).read() for _ in range(self.count)]
+
+    def _strings(self) -> Iterator[str]:
+        """Their lengths were checked when the header was read. A vocabulary has up to 800,000."""
+        length_at, data, end = struct.Struct("<Q").unpack_from, self.part.data, self.at
+        for _ in range(self.count):
+            start = end + 8
+            end = start + length_at(data, end)[0]
+            yield data[start:end].decode("utf-8", "replace")
 
 
 class _Cursor:

@@ -12,7 +12,7 @@ import threading
 import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import comfy.memory_management
 import comfy.model_management
@@ -42,6 +42,8 @@ LEARNED_BUFFERS = r"(pos_embed|inv_freq|layer_scalar|_table|_conditioning|gaussi
 # Under DynamicVRAM these run no load hook and take what they are given. A few models build them whatever we pass.
 LAZY = (comfy.ops.disable_weight_init.Linear, comfy.ops.disable_weight_init.Embedding)
 UNPADDED = ("float8_e4m3fn", "float8_e5m2", "int8_tensorwise")
+
+_Self = TypeVar("_Self", bound="Loading")
 
 
 class Loading(contextlib.ExitStack):
@@ -85,7 +87,7 @@ class Loading(contextlib.ExitStack):
         offload_device = comfy.model_management.text_encoder_offload_device()
         return {"custom_operations": layers.TextOperations, "initial_device": offload_device}
 
-    def __enter__(self) -> "Loading":
+    def __enter__(self: _Self) -> _Self:
         thread = threading.get_ident()
 
         def fit(module: Module, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:

@@ -54,17 +54,18 @@ class Tracking(Loading):
         return any(self._supplied.get(part) for part in module.modules())
 
     def _fit(self, module: Module, state_dict: dict[str, Any], prefix: str) -> None:
-        for key in (prefix + name for name in (*module._parameters, *module._buffers)):
+        own = module._parameters | module._buffers
+        for key in (prefix + name for name, wanted in own.items() if wanted is not None):
             tensor = state_dict.get(key)
             if isinstance(tensor, Tensor) and tensor.is_meta:
                 del state_dict[key]
             elif id(tensor) in self._offered:
                 self._taken.add(id(tensor))
                 state_dict |= {prefix + leaf: part for leaf, part in self._offered[id(tensor)][1].items()}
-                state_dict[key] = self.adapted(module, state_dict[key])
+                state_dict[key] = self.adapted(module, key, state_dict[key])
         super()._fit(module, state_dict, prefix)
 
-    def adapted(self, module: Module, tensor: Tensor) -> Tensor:
+    def adapted(self, module: Module, key: str, tensor: Tensor) -> Tensor:
         """A subclass may change an offered tensor for the module that takes it."""
         return tensor
 
@@ -77,7 +78,8 @@ class Tracking(Loading):
 
 
 def _after_forward(search: Any, module: Module, inputs: Any, result: Any) -> None:
-    if not all(leaf.isfinite().all() for leaf in tree_leaves(result) if isinstance(leaf, Tensor)):
+    outputs = tree_leaves(result[:2] if isinstance(result, tuple) else result)  # a third is a cache, partly unwritten
+    if not torch.stack([output.isfinite().all() for output in outputs if isinstance(output, Tensor)]).all():
         search()
 
 
@@ -94,6 +96,18 @@ def wrong_kind(file: ModelFile, wanted: kinds.Kind) -> ModelFileError:
         advice = "A new model needs a newer ComfyUI: update it. If that does not help, use another file of this model."
         return ModelFileError(file.path, f"is not a {wanted.name} that this ComfyUI knows. {advice}")
     return ModelFileError(file.path, f"is a {kind.name}, not a {wanted.name}. {kind.advice}")
+
+
+@contextlib.contextmanager
+def expecting(file: ModelFile, wanted: kinds.Kind, *similar: kinds.Kind) -> Iterator[None]:
+    """When a model does not add up, a file of another kind is the likelier cause."""
+    try:
+        with building(file.path, wanted):
+            yield
+    except ModelFileError as error:
+        if kinds.kind_of(file) in (wanted, *similar, kinds.UNKNOWN):
+            raise
+        raise wrong_kind(file, wanted) from error
 
 
 @contextlib.contextmanager

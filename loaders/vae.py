@@ -16,22 +16,21 @@ _PREFIXES = ("first_stage_model.", "vae.")
 _WITH_DEFAULTS = r"^vae_(scale|shift)$"
 # Some VAEs are published as one half. By the half's name: its modules, and the small layers that only it uses.
 _HALVES = {
-    "encoder": r"(taesd_)?encoder\.|quant_conv\.|conv1\.",
+    "encoder": r"(taesd_)?encoder\.|quant_conv\.|conv1\.|pre_kl\.",
     "decoder": r"(taesd_)?decoder\.|post_quant_conv\.|conv2\.",
+    "previewer": r"previewer\.",
 }
 
 
 def load_vae(path: str | os.PathLike[str]) -> Any:
     file = open_model_file(path)
-    if kinds.kind_of(file) not in (kinds.VAE, kinds.UNKNOWN) and not any("decoder." in name for name in file.tensors):
-        raise tracking.wrong_kind(file, kinds.VAE)
     prefix = next((p for p in _PREFIXES if all(name.startswith(p) for name in file.tensors)), "")
-    with tracking.Tracking(file) as loading, tracking.building(file.path, kinds.VAE):
+    with tracking.expecting(file, kinds.VAE), tracking.Tracking(file) as loading:
         tensors = loading.read(file, {name.removeprefix(prefix): tensor for name, tensor in file.tensors.items()})
         vae = comfy.sd.VAE(sd=loading.offer(tensors), metadata=dialects.metadata(file))
-    if vae.first_stage_model is None:
-        raise tracking.wrong_kind(file, kinds.VAE)
-    finish(loading, vae, functools.partial(_patcher, file.path))
+        if vae.first_stage_model is None:
+            raise tracking.wrong_kind(file, kinds.VAE)
+        finish(loading, vae, functools.partial(_patcher, file.path))
     return vae
 
 

@@ -63,7 +63,7 @@ class Layout(kitchen.QuantizedLayout):
     Params = Params
 
     @classmethod
-    def dequantize(cls, qdata: Tensor, params: Params) -> Tensor:
+    def dequantize(cls, qdata: Tensor, params: Any) -> Any:
         return params.arrangement(_source(qdata, params).dequantize(), params.arrangement.dim)
 
     @classmethod
@@ -71,7 +71,7 @@ class Layout(kitchen.QuantizedLayout):
         return (qtensor._qdata,)
 
     @classmethod
-    def state_dict_tensors(cls, qdata: Tensor, params: Params) -> dict[str, Tensor]:
+    def state_dict_tensors(cls, qdata: Tensor, params: Any) -> dict[str, Tensor]:
         return {"": qdata}
 
 

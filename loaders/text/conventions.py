@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -40,10 +39,10 @@ def _dense(change: Callable[[Tensor], Tensor]) -> Undo:
     return lambda file, tensor: change(shapes.dense(tensor).float()).contiguous()
 
 
-def _swapped(tensor: Any, swap: Swap) -> Tensor:
+def _swapped(tensor: Tensor, swap: Swap) -> Tensor:
     """A matrix keeps its stored bytes."""
     if swap.a == 1 or swap.b == 1:
-        return tensor  # type: ignore[no-any-return]
+        return tensor
     if tensor.ndim != 2 or tensor.dtype not in weights.FLOATS.values():
         return swap(shapes.dense(tensor), swap.dim)
     matrix: Tensor = arranged.of(tensor if ggml.is_ggml(tensor) else weights.in_place(tensor, torch.float32), swap)
@@ -73,7 +72,7 @@ def _value_heads(after_keys: bool = False, dim: int = 0) -> Undo:
 
 
 def _channels_last(tensor: Tensor) -> Tensor:
-    return tensor.unflatten(-1, (3, -1)).transpose(-1, -2).flatten(-2)
+    return Swap(1, 3, tensor.shape[-1] // 3)(tensor, -1)
 
 
 _LESS_ONE = _dense(lambda norm: norm - 1)  # the converter adds the 1 that these models add when they run
@@ -132,7 +131,8 @@ TOWERS = {
 def _in_turn(pieces: list[Tensor]) -> Tensor:
     """Pieces [experts, rows, ...] become [experts, pieces * rows, ...], with one row of each in turn."""
     experts, rows, *columns = pieces[0].shape
-    shape, types = (experts, len(pieces) * rows, *columns), {ggml.is_ggml(p) and p._params.qtype for p in pieces}  # type: ignore[attr-defined]
+    shape = experts, len(pieces) * rows, *columns
+    types = {ggml.packed(piece).format.name if ggml.is_ggml(piece) else None for piece in pieces}
     if len(types) > 1 or not (qtype := types.pop()):
         return torch.stack([shapes.dense(piece) for piece in pieces], 2).view(shape)
     blocks = torch.stack([ggml.blocks(piece).view(experts * rows, -1) for piece in pieces], 1)

@@ -104,7 +104,7 @@ def _tower(
 ) -> tuple[ModelFile | None, ModelFile | None, str]:
     """The encoder that gets a tower, the tower, and what is wrong with files that might have been it."""
     if mmproj not in ("auto", None):
-        tower = open_model_file(mmproj)  # type: ignore[arg-type]
+        tower = open_model_file(mmproj)
         if not towers.projector(tower):
             raise ModelFileError(tower.path, "is not a vision tower. Choose a file that llama.cpp calls an mmproj.")
         for file in files:

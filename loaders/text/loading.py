@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Module
 
 from comfy_nibble.loaders.carrier import Carrier
 from comfy_nibble.loaders.text import running
@@ -24,16 +23,14 @@ class TextLoading(Tracking):
         has_blocks = any(file.container == "GGUF" for file in self._files)
         return self.options(text_encoder=True) | ({"dtype": torch.float32} if has_blocks else {})
 
-    def adapted(self, module: Module, tensor: Any) -> Tensor:
+    def adapted(self, module: Any, key: str, tensor: Tensor) -> Tensor:
         """ComfyUI has one size of vocabulary for each class. A table with a few rows more or fewer stays mapped."""
         is_table = isinstance(module, layers.Embedding) and len(module.weight) > layers.POSITIONS
-        is_head = isinstance(module, layers.Linear) and len(module.weight) > 8 * module.in_features
-        if not (is_table or is_head) or tensor.ndim != 2 or tensor.dtype not in weights.FLOATS.values():
-            return tensor  # type: ignore[no-any-return]
-        rows = len(module.weight)  # type: ignore[arg-type]
-        table = tensor.content() if isinstance(tensor, Carrier) else tensor
-        if arranged.is_arranged(table) or not 0 < abs(rows - len(table)) <= SPARE_ROWS:
-            return tensor  # type: ignore[no-any-return]
+        if not (is_table or key.endswith("lm_head.weight")) or tensor.ndim != 2:
+            return tensor
+        rows, table = len(module.weight), tensor.content() if isinstance(tensor, Carrier) else tensor
+        if not 0 < abs(rows - len(table)) <= SPARE_ROWS or tensor.dtype not in weights.FLOATS.values():
+            return tensor
         table = table if ggml.is_ggml(table) else weights.in_place(table, torch.float32)
         fitted: Tensor = table[:rows] if rows < len(table) else arranged.of(table, arranged.Pad(rows - len(table)))
         return fitted

@@ -117,9 +117,16 @@ def _bpe(file: ModelFile, options: dict[str, Any], **steps: Any) -> bytes:
         for number, kind in enumerate(types)
         if kind in (CONTROL, USER_DEFINED)
     ]
-    vocabulary = dict(zip(tokens, range(len(tokens)), strict=True))
-    model = {"type": "BPE", "vocab": vocabulary, "merges": _value(file, "merges"), **options}
-    return _json(version="1.0", added_tokens=added, model=model, **steps)
+    vocabulary = b",".join([b'"%b":%d' % (token, number) for number, token in enumerate(_escaped(tokens))])
+    merges = b'","'.join(_escaped(_value(file, "merges")))
+    model = b'%b,"vocab":{%b},"merges":["%b"]}' % (_json(type="BPE", **options)[:-1], vocabulary, merges)
+    return b'%b,"model":%b}' % (_json(version="1.0", added_tokens=added, **steps)[:-1], model)
+
+
+def _escaped(texts: list[str]) -> list[bytes]:
+    """The inside of a JSON string for each. One call for all is several times as quick, and no text has a surrogate."""
+    joined = json.dumps("\ud800".join(texts), ensure_ascii=False).encode(errors="surrogatepass")
+    return joined[1:-1].split("\ud800".encode(errors="surrogatepass"))
 
 
 def _replace(old: str, new: str) -> dict[str, Any]:

@@ -41,7 +41,7 @@ def fits(tower: ModelFile, encoder: ModelFile) -> bool:
 def candidates(folder: Path) -> list[Path]:
     """The folder's mmproj files, whatever they are called. Reads only the start of each GGUF."""
     found = {}
-    for path in sorted(folder.iterdir(), reverse=True):
+    for path in sorted(folder.glob("*"), reverse=True):
         if path.suffix.lower() == ".gguf":
             try:
                 if _IS_TOWER.search(MappedFile(path).data[:4096]):

@@ -1,0 +1,213 @@
+"""Text encoders: loading large vocabularies, and encoding and generating beside decode-then-matmul."""
+
+import contextlib
+import gc
+import io
+import itertools
+import json
+import random
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import comfy.model_management
+import comfy.text_encoders.t5
+import gguf
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from comfy_nibble.benchmarks.load import cost, private_bytes, write_header
+from comfy_nibble.benchmarks.targets import at_least, at_most
+from comfy_nibble.kernels.formats import FORMATS
+from comfy_nibble.loaders.text.encoder import load_text_encoder
+from comfy_nibble.measure import layers as one_layer
+from comfy_nibble.measure import meters, peer
+from comfy_nibble.ops import ggml
+from comfy_nibble.ops.layers import Linear
+
+Shapes = dict[str, tuple[int, ...]]
+CPU, PROMPT_TOKENS, NEW_TOKENS = torch.device("cpu"), 77, 2
+
+
+def t5(layers: int, vocabulary: int, bias_in_each: bool = False) -> Shapes:
+    block: Shapes = {f"attn_{part}": (4096, 4096) for part in "qkvo"} | {"attn_norm": (4096,), "ffn_norm": (4096,)}
+    block |= {"ffn_gate": (10240, 4096), "ffn_up": (10240, 4096), "ffn_down": (4096, 10240)}
+    shapes: Shapes = {"token_embd": (vocabulary, 4096), "enc.output_norm": (4096,)}
+    shapes |= {f"enc.blk.{n}.attn_rel_b": (32, 64) for n in range(layers if bias_in_each else 1)}
+    return shapes | {f"enc.blk.{n}.{name}": shape for n in range(layers) for name, shape in block.items()}
+
+
+def decoder(layers: int, vocabulary: int, width: int, inner: int, heads: tuple[int, int, int], **norms: int) -> Shapes:
+    queries, keys = heads[0] * heads[2], heads[1] * heads[2]
+    block: Shapes = {"attn_q": (queries, width), "attn_k": (keys, width), "attn_v": (keys, width)}
+    block |= {"attn_output": (width, queries), "ffn_gate": (inner, width), "ffn_up": (inner, width)}
+    block |= {"ffn_down": (width, inner), "attn_norm": (width,), "ffn_norm": (width,)}
+    block |= {name: (size,) for name, size in norms.items()}
+    shapes: Shapes = {"token_embd": (vocabulary, width), "output_norm": (width,)}
+    return shapes | {f"blk.{n}.{name}": shape for n in range(layers) for name, shape in block.items()}
+
+
+def gemma3_4b() -> Shapes:
+    norms = {"attn_q_norm": 256, "attn_k_norm": 256, "post_attention_norm": 2560, "post_ffw_norm": 2560}
+    return decoder(34, 262_144, 2560, 10240, (8, 4, 256), **norms)
+
+
+def gemma4_e2b() -> Shapes:
+    shapes: Shapes = {"per_layer_token_embd": (262_144, 35 * 256), "per_layer_model_proj": (35 * 256, 1536)}
+    for n in range(35):
+        head = 256 if (n + 1) % 5 else 512
+        norms = dict.fromkeys(("post_attention_norm", "post_ffw_norm", "post_norm"), 1536)
+        norms |= {"attn_q_norm": head, "attn_k_norm": head, "layer_output_scale": 1}
+        block = decoder(1, 262_144, 1536, 6144 if n < 15 else 12288, (8, 1, head), **norms)
+        block |= {"blk.0.inp_gate": (256, 1536), "blk.0.proj": (1536, 256), "per_layer_proj_norm": (256,)}
+        shapes |= {name.replace(".0.", f".{n}."): shape for name, shape in block.items()}
+    return shapes
+
+
+def add_vocabulary(writer: gguf.GGUFWriter, model: str, count: int) -> None:
+    """Made-up words, each with two merges where the tokenizer has merges, as Gemma 4's has."""
+    letters = "▁etaoinshrdlucmfwypvbgk"
+    words = ["".join(word) for size in range(1, 5) for word in itertools.product(letters, repeat=size)][: count - 4]
+    writer.add_tokenizer_model(model)
+    writer.add_token_list(["<pad>", "<eos>", "<bos>", "<unk>", *words])
+    writer.add_token_scores([-random.random() for _ in range(count)])
+    writer.add_token_types([3, 3, 3, 2] + [1] * len(words))
+    writer.add_eos_token_id(1)
+    writer.add_bos_token_id(2)
+    if model == "gemma4":
+        writer.add_token_merges([f"{word[:at]} {word[at:]}" for word in words for at in (1, 2) if at < len(word)])
+
+
+def hollow(path: Path, architecture: str, shapes: Shapes, tokenizer: str | None) -> None:
+    writer = gguf.GGUFWriter(path, architecture)
+    writer.add_head_count(32)
+    writer.add_head_count_kv(8)
+    if tokenizer:
+        add_vocabulary(writer, tokenizer, shapes["token_embd"][0])
+    for name, shape in shapes.items():
+        fmt = FORMATS["Q4_K" if shape[-1] % 256 == 0 and len(shape) > 1 else "F32"]
+        size, kind = fmt.bytes_for(int(np.prod(shape))), gguf.GGMLQuantizationType[fmt.name]
+        writer.add_tensor_info(f"{name}.weight", shape, np.dtype("float32"), size, kind)
+    write_header(writer)
+
+
+def loading(path: Path) -> None:
+    """Whole encoders in Q4_K, until the CLIP and its tokenizer are ready. The weights are a hole in the file."""
+    cases = [
+        ("UMT5-XXL", "t5encoder", t5(24, 256_384, True), "t5", "wan"),
+        ("Gemma 3 4B, with a table 64 rows short", "gemma3", gemma3_4b(), "llama", "lumina2"),
+        ("Gemma 4 E2B", "gemma4", gemma4_e2b(), "gemma4", "stable_diffusion"),
+        (
+            "Llama 3 8B, with Q and K permuted",
+            "llama",
+            decoder(32, 128_256, 4096, 14336, (32, 8, 128)),
+            None,
+            "hidream",
+        ),
+    ]
+    for label, architecture, shapes, tokenizer, clip_type in cases:
+        hollow(path, architecture, shapes, tokenizer)
+        size, vocabulary = path.stat().st_size, shapes["token_embd"][0]
+        load = partial(load_text_encoder, [path], clip_type)
+        (seconds, peak), before = (gc.collect(), cost(load))[1], settled_bytes()
+        clip = load()
+        kept = settled_bytes() - before
+        del clip
+        print(
+            f"Load {label} ({size / 1e9:.1f} GB, {vocabulary:,} tokens): {at_most(seconds, 1.5, ' s')}, private memory "
+            f"{at_most(100 * kept / size, 10, '% of the file')}, at its peak {at_most(100 * peak / size, 10, '%')}"
+        )
+
+
+def settled_bytes() -> int:
+    gc.collect()
+    cost(int)  # which first returns freed memory to the system
+    return private_bytes()
+
+
+def filled(path: Path, architecture: str, shapes: Shapes) -> Path:
+    writer = gguf.GGUFWriter(path, architecture)
+    for name, shape in shapes.items():
+        if len(shape) == 1 or shape[1] % 256:
+            writer.add_tensor(f"{name}.weight", np.ones(shape, np.float32))
+        else:
+            blocks = one_layer.random_weight(FORMATS["Q4_K"], shape[0], shape[1], CPU).blocks.numpy()
+            writer.add_tensor(f"{name}.weight", blocks, raw_dtype=gguf.GGMLQuantizationType.Q4_K)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def multiplying(clip: Any, dense: bool) -> Any:
+    """The same encoder, but each product decodes its whole weight first, or has it decoded beforehand.
+
+    The peer also decodes the whole token table for each look-up. It is not charged for that here.
+    """
+
+    def product(layer: Any) -> Callable[[Tensor], Tensor]:
+        if dense:
+            return partial(F.linear, weight=layer.weight.dequantize())
+        return lambda x: F.linear(x, peer.decode(ggml.packed(layer.weight), x.dtype))
+
+    comfy.model_management.load_models_gpu([clip.patcher], force_full_load=True)
+    for module in clip.patcher.model.modules():
+        if isinstance(module, Linear):
+            module.forward = product(module)  # type: ignore[method-assign, assignment]
+        elif hasattr(module, "logits"):
+            module.logits = product(module.model.embed_tokens)  # each step has one token
+    return clip
+
+
+def contest(label: str, target: float, load: Callable[[str], Any], run: Callable[[Any], object], each: int) -> None:
+    clips = {"auto": load("auto"), "exact": load("exact")}
+    clips |= {"peer": multiplying(load("exact"), False), "dense": multiplying(load("exact"), True)}
+    with contextlib.redirect_stderr(io.StringIO()):  # ComfyUI's progress bars
+        times = meters.seconds({name: partial(run, clip) for name, clip in clips.items()}, meters.default_device(), 3)
+    print(f"{label}: {', '.join(f'{name} {1000 * seconds / each:.0f} ms' for name, seconds in times.items())}")
+    print(
+        f"  auto is {at_least(times['peer'] / times['auto'], target)} the peer, "
+        f"{times['dense'] / times['auto']:.2f}x dense"
+    )
+
+
+def encoding(path: Path, layers: int = 2) -> None:
+    config = json.loads(Path(comfy.text_encoders.t5.__file__).with_name("t5_config_xxl.json").read_text())
+    options = {"t5base_model_config": config | {"num_layers": layers}}  # ComfyUI takes a short T5 for T5-base
+    load = partial(load_text_encoder, [filled(path, "t5encoder", t5(layers, 32_128))], "stable_audio", None)
+    tokens = {"t5base": [[(100 + n, 1.0) for n in range(PROMPT_TOKENS)]]}
+    label = f"Encode {PROMPT_TOKENS} tokens, {layers} layers of T5-XXL in Q4_K"
+    contest(label, 4, partial(load, model_options=options), lambda clip: clip.encode_from_tokens(tokens), 1)
+
+
+def generating(path: Path, layers: int = 3) -> None:
+    shapes = decoder(layers, 151_936, 2560, 9728, (32, 8, 128), attn_q_norm=128, attn_k_norm=128)
+    load = partial(load_text_encoder, [filled(path, "qwen3", shapes)], "lumina2", None)
+    options = {"qwen3_4b_model_config": {"num_hidden_layers": layers}}
+    tokens = {"qwen3_4b": [[(100, 1.0)]]}
+    label = f"Generate a token, {layers} layers of Qwen3 4B and its tied logits in Q4_K"
+    contest(
+        label,
+        10,
+        partial(load, model_options=options),
+        lambda clip: clip.generate(tokens, seed=0, max_length=NEW_TOKENS),
+        NEW_TOKENS,
+    )
+
+
+def main() -> None:
+    print(meters.describe(meters.default_device()))
+    with tempfile.TemporaryDirectory() as folder, torch.inference_mode():
+        loading(Path(folder, "hollow.gguf"))
+        meters.warm_heap()
+        encoding(Path(folder, "t5.gguf"))
+        generating(Path(folder, "qwen3.gguf"))
+
+
+if __name__ == "__main__":
+    main()
