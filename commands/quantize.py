@@ -3,7 +3,9 @@
 import argparse
 import contextlib
 import math
+import re
 import sys
+from decimal import Decimal
 from pathlib import Path
 
 from comfy_nibble.commands import comfyui
@@ -20,11 +22,22 @@ def lora(text: str) -> tuple[Path, float]:
     return Path(text), 1.0
 
 
+def size(text: str) -> int:
+    """7GB, 6.5 GiB, 900MB, or bytes."""
+    found = re.fullmatch(r"(\d{1,15}\.?\d*|\.\d+) *(?:([kmgt])(i?))?b?", text.strip().lower())
+    base = 1024 if found and found[3] else 1000
+    if not found or not (count := int(Decimal(found[1]) * base ** " kmgt".index(found[2] or " "))):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size. Write it like 7GB, 6.5GiB or 900MB.")
+    return count
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("source", type=Path, metavar="SOURCE", help="a safetensors or GGUF file, or a folder of shards")
     add("--to", required=True, metavar="PRESET", help=", ".join(presets.presets()))
     add("-o", "--output", type=Path, metavar="FILE", help="default: SOURCE-PRESET, beside the source")
+    add("--size", type=size, default=0, help="such as 7GB: choose each tensor's GGUF type to lose least within it")
+    add("--calibration", type=Path, metavar="FILE", help="from NibbleCalibrate, llama.cpp or stable-diffusion.cpp")
     add("--recipe", type=Path, metavar="FILE", help="`pattern = type` rules, one a line; the first match wins")
     add("--lora", type=lora, action="append", default=[], metavar="FILE[:STRENGTH]", help="bake it in; needs ComfyUI")
     add("--overwrite", action="store_true", help="replace the output if it exists")
@@ -49,22 +62,34 @@ def run(args: argparse.Namespace) -> None:
     from tqdm import tqdm
 
     from comfy_nibble.loaders.files import open_model_file
-    from comfy_nibble.quantize import convert, plans, recipes, report, sources
+    from comfy_nibble.measure import meters
+    from comfy_nibble.quantize import convert, recipes, report, sources, tuning
+    from comfy_nibble.quantize.calibration import files
 
-    recipe = args.recipe and recipes.parse(args.recipe.read_text(encoding="utf-8-sig", errors="replace"))
+    recipe = recipes.parse(
+        args.recipe.read_text(encoding="utf-8-sig", errors="replace") if args.recipe else "", args.size
+    )
+    preset, calibration = tuning.preset_for(preset, recipe), args.calibration and files.load(args.calibration)
     file, name = open_model_file(args.source), f"{convert.stem(args.source)}-{preset.name}{convert.suffix(preset)}"
     target = args.output or args.source.absolute().with_name(name)
     target = target / name if target.is_dir() else target
+    inputs = {
+        "one of the LoRAs, which are": [path for path, _ in args.lora],
+        "the calibration, which is": [args.calibration],
+    }
+    for role, paths in inputs.items():
+        if target.exists() and any(path and path.exists() and target.samefile(path) for path in paths):
+            raise NibbleError(f"{target} is {role} never replaced. Choose another name.")
     container, source = convert.container_for(target, preset), sources.of_file(file)
     if args.lora or (source.family.foreign and _has_comfyui(args)):
         comfyui.make_importable(args.comfyui)
         from comfy_nibble.quantize import live
 
-        if args.overwrite and target.exists() and any(path.exists() and target.samefile(path) for path, _ in args.lora):
-            raise NibbleError(f"{target} is one of the LoRAs, which are never replaced. Choose another name.")
         source = sources.of_file(file)
         source = live.with_loras(source, args.lora) if args.lora else source
-    plan = plans.make(source, preset, recipe, container)
+    if not args.dry_run:  # before the planning, which can take a minute
+        convert.check_target(source, target, args.overwrite)
+    plan = tuning.make(source, preset, recipe, container, calibration, device=calibration and meters.default_device())
     if args.dry_run:
         print(report.preview(plan))
         return

@@ -41,16 +41,18 @@ def warm_heap() -> None:
         libc.mallopt(_M_TRIM_THRESHOLD, -1)
 
 
-def _timed(run: Run, device: torch.device, calls: int) -> float:
-    def now() -> float:
-        if device.type != "cpu":
-            torch.accelerator.synchronize(device)
-        return time.perf_counter()
+def now(device: torch.device) -> float:
+    """The time, once the device has done its work."""
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+    return time.perf_counter()
 
-    start = now()
+
+def _timed(run: Run, device: torch.device, calls: int) -> float:
+    start = now(device)
     for _ in range(calls):
         run()
-    return (now() - start) / calls
+    return (now(device) - start) / calls
 
 
 def seconds(runs: Mapping[str, Run], device: torch.device, rounds: int = 5) -> dict[str, float]:

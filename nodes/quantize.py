@@ -1,6 +1,7 @@
 """The nodes that quantize. Each imports the quantizer when it runs, which keeps ComfyUI's start quick."""
 
 import logging
+import math
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +16,10 @@ from comfy_nibble.quantize import presets
 
 CATEGORY = "model/quantize"
 SOURCE_FOLDERS = ("diffusion_models", "text_encoders", "checkpoints", "controlnet")
-RecipeType = io.Custom("NIBBLE_RECIPE")
+RecipeType, CalibrationType = io.Custom("NIBBLE_RECIPE"), io.Custom("NIBBLE_CALIBRATION")
 
 
-def _schema(node_id: str, title: str, description: str, **rest: Any) -> io.Schema:
+def schema(node_id: str, title: str, description: str, **rest: Any) -> io.Schema:
     return io.Schema(node_id, f"{title} (Nibble)", CATEGORY, description=description, **rest)
 
 
@@ -33,41 +34,54 @@ def _preset_input() -> Any:
     return io.Combo.Input("preset", options=list(presets.presets()), default="Q4_K_M", tooltip=tooltip)
 
 
-def _recipe_input() -> Any:
-    return RecipeType.Input("recipe", optional=True, tooltip="Rules that override the preset for some tensors.")
+def _tuning_inputs() -> list[Any]:
+    return [
+        RecipeType.Input("recipe", optional=True, tooltip="A size to meet, or rules that override the preset."),
+        CalibrationType.Input("calibration", optional=True, tooltip="Gives GGUF types less error at the same size."),
+    ]
 
 
-def _reported(value: Any, report: str) -> io.NodeOutput:
+def reported(value: Any, report: str) -> io.NodeOutput:
     logging.info(f"Nibble: {report}")
     return io.NodeOutput(value, ui=ui.PreviewText(report))
 
 
-def _numbered(folder: str, prefix: str, suffix: str) -> Path:
+def numbered(folder: str, prefix: str, suffix: str) -> Path:
     """A new name where the loaders of `folder` look: under the output folder if they look there."""
     listed = [Path(path) for path in folder_paths.get_folder_paths(folder)]
     base = next((path for path in listed if path.parent == Path(folder_paths.get_output_directory())), listed[0])
     if "\0" in prefix or not (base / prefix / "..").resolve().is_relative_to(base.resolve()):
-        raise NibbleError(f"The filename_prefix {prefix!r} leads out of {base}. Use a name, or subfolder/name.")
+        raise NibbleError(f"The name {prefix!r} leads out of {base}. Use a name, or subfolder/name.")
     directory, name, number, *_ = folder_paths.get_save_image_path(prefix, str(base))
     return Path(directory, f"{name}_{number:05}_{suffix}")
 
 
-def _saved(source: Any, preset: str, recipe: Any, folder: str, prefix: str) -> io.NodeOutput:
-    from comfy_nibble.quantize import convert, plans
+def _saved(source: Any, preset: str, recipe: Any, calibration: Any, folder: str, prefix: str) -> io.NodeOutput:
+    from comfy_nibble.quantize import convert, live
 
-    plan = plans.make(source, presets.preset_named(preset), recipe)
-    target = _numbered(folder, f"{prefix}-{plan.preset.name}", convert.suffix(plan.preset))
-    return _reported(str(target), f"{convert.write(plan, target, on_load.progress())}\n{target}")
+    plan = live.planned(source, presets.preset_named(preset), recipe, None, calibration, on_load.progress())
+    target = numbered(folder, f"{prefix}-{plan.preset.name}", convert.suffix(plan.preset))
+    return reported(str(target), f"{convert.write(plan, target, on_load.progress())}\n{target}")
 
 
 class Recipe(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        return _schema(
+        return schema(
             "NibbleRecipe",
             "Quantization Recipe",
-            "Rules that give some tensors another type than the preset does.",
+            "A file size to meet, and rules that give some tensors another type than the preset does.",
             inputs=[
+                io.Float.Input(
+                    "target_size_gb",
+                    default=0.0,
+                    min=0.0,
+                    max=10000.0,
+                    step=0.01,
+                    round=False,
+                    tooltip="In GB of 1,000,000,000 bytes. Each tensor gets the GGUF type that loses least within "
+                    "this size. 0 leaves the types to the preset.",
+                ),
                 io.String.Input(
                     "rules",
                     multiline=True,
@@ -75,43 +89,47 @@ class Recipe(io.ComfyNode):
                     placeholder="double_blocks.0.* = Q8_0\nmodulation = keep",
                     tooltip="One `pattern = type` a line. A pattern may match anywhere in a tensor's name, "
                     "* stands for anything, and the first rule that matches wins.",
-                )
+                ),
             ],
             outputs=[RecipeType.Output(display_name="recipe")],
         )
 
     @classmethod
-    def execute(cls, rules: str) -> io.NodeOutput:
+    def execute(cls, target_size_gb: float = 0.0, rules: str = "") -> io.NodeOutput:
         from comfy_nibble.quantize import recipes
 
-        return io.NodeOutput(recipes.parse(rules))
+        return io.NodeOutput(recipes.parse(rules, math.ceil(round(target_size_gb * 1e9, 3))))
 
 
 class QuantizeModel(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        return _schema(
+        return schema(
             "NibbleQuantizeModel",
             "Quantize Model",
             "Quantizes a loaded model in memory. Merges are baked in; LoRAs stay exact, as patches.",
             search_aliases=["gguf", "fp8"],
-            inputs=[_model_input(), _preset_input(), compute_input(), _recipe_input()],
+            inputs=[_model_input(), _preset_input(), compute_input(), *_tuning_inputs()],
             outputs=[io.Model.Output()],
         )
 
     @classmethod
-    def execute(cls, model: Any, preset: str, compute: str = "auto", recipe: Any = None) -> io.NodeOutput:
+    def execute(
+        cls, model: Any, preset: str, compute: str = "auto", recipe: Any = None, calibration: Any = None
+    ) -> io.NodeOutput:
         from comfy_nibble.quantize import live
 
-        model, report = live.quantized(model, presets.preset_named(preset), recipe, compute, on_load.progress())
-        return _reported(model, str(report))
+        model, report = live.quantized(
+            model, presets.preset_named(preset), recipe, compute, on_load.progress(), calibration
+        )
+        return reported(model, str(report))
 
 
 class SaveModel(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
         tooltip = "A name, or subfolder/name, in output/diffusion_models. The preset and a number are added."
-        return _schema(
+        return schema(
             "NibbleSaveModel",
             "Save Quantized Model",
             "Bakes the model's LoRAs and merges in at full precision, quantizes it and saves it.",
@@ -120,31 +138,26 @@ class SaveModel(io.ComfyNode):
                 _model_input(),
                 _preset_input(),
                 io.String.Input("filename_prefix", default="Nibble", tooltip=tooltip),
-                _recipe_input(),
+                *_tuning_inputs(),
             ],
             outputs=[io.String.Output(display_name="path")],
             is_output_node=True,
         )
 
     @classmethod
-    def execute(cls, model: Any, preset: str, filename_prefix: str, recipe: Any = None) -> io.NodeOutput:
+    def execute(
+        cls, model: Any, preset: str, filename_prefix: str, recipe: Any = None, calibration: Any = None
+    ) -> io.NodeOutput:
         from comfy_nibble.quantize import live
 
-        return _saved(live.for_saving(model), preset, recipe, "diffusion_models", filename_prefix)
-
-
-def _source_path(source: str) -> Path:
-    folder, _, name = source.partition("/")
-    if folder not in SOURCE_FOLDERS:
-        raise NibbleError(f"{source!r} is not in one of {', '.join(SOURCE_FOLDERS)}. Choose a file from the list.")
-    return folders.path(folder, name)
+        return _saved(live.for_saving(model), preset, recipe, calibration, "diffusion_models", filename_prefix)
 
 
 class QuantizeFile(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        names = [f"{folder}/{name}" for folder in SOURCE_FOLDERS for name in folders.names(folder)]
-        return _schema(
+        names = folders.names_in(*SOURCE_FOLDERS)
+        return schema(
             "NibbleQuantizeFile",
             "Quantize File",
             "Quantizes a model file into a new one that the loaders list, without loading the model.",
@@ -152,7 +165,7 @@ class QuantizeFile(io.ComfyNode):
             inputs=[
                 io.Combo.Input("source", options=names, tooltip="The file to read. It is not changed."),
                 _preset_input(),
-                _recipe_input(),
+                *_tuning_inputs(),
             ],
             outputs=[io.String.Output(display_name="path")],
             is_output_node=True,
@@ -160,13 +173,13 @@ class QuantizeFile(io.ComfyNode):
 
     @classmethod
     def fingerprint_inputs(cls, source: str, **_: Any) -> Any:
-        return fingerprint(_source_path(source))
+        return fingerprint(folders.path(*folders.split(source)))
 
     @classmethod
-    def execute(cls, source: str, preset: str, recipe: Any = None) -> io.NodeOutput:
+    def execute(cls, source: str, preset: str, recipe: Any = None, calibration: Any = None) -> io.NodeOutput:
         from comfy_nibble.loaders.files import open_model_file
         from comfy_nibble.quantize import convert, sources
 
-        path = _source_path(source)
+        path = folders.path(*folders.split(source))
         found = sources.of_file(open_model_file(path))
-        return _saved(found, preset, recipe, source.partition("/")[0], convert.stem(path))
+        return _saved(found, preset, recipe, calibration, source.partition("/")[0], convert.stem(path))

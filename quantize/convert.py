@@ -14,6 +14,7 @@ from comfy_nibble.quantize.encoding import Encoder, Progress
 from comfy_nibble.quantize.plans import Plan
 from comfy_nibble.quantize.presets import FLOATS, GGUF, Preset
 from comfy_nibble.quantize.report import Report
+from comfy_nibble.quantize.sources import Source
 
 FORMAT_VERSION = 1  # of the `nibble.` keys and of how tensors are stored; docs/quantize.md describes it
 _LONGEST_NAME = 127  # bytes that ComfyUI-GGUF's patched llama.cpp and stable-diffusion.cpp allow
@@ -35,10 +36,10 @@ def container_for(target: Path, preset: Preset) -> str:
     return container
 
 
-def check_target(plan: Plan, target: Path, overwrite: bool) -> None:
+def check_target(source: Source, target: Path, overwrite: bool) -> None:
     if target.is_dir():
         raise NibbleError(f"{target} is a folder. Name the file to write.")
-    parts = plan.source.file.parts if plan.source.file else ()
+    parts = source.file.parts if source.file else ()
     if target.exists() and any(os.path.exists(part.path) and target.samefile(part.path) for part in parts):
         raise NibbleError(f"{target} is the source, which is never replaced. Choose another name.")
     if not overwrite:
@@ -49,7 +50,7 @@ def write(
     plan: Plan, target: Path, progress: Progress = lambda *_: None, overwrite: bool = False, sha256: str | None = None
 ) -> Report:
     """`sha256` is the source's, if it is known already."""
-    check_target(plan, target, overwrite)
+    check_target(plan.source, target, overwrite)
     plan = _with_final_names(plan)
     source, encoder = plan.source, Encoder(plan, progress)
     kind = writers.GGUFWriter if plan.container == GGUF else writers.SafetensorsWriter
@@ -63,9 +64,16 @@ def write(
                 encoder.run(step, writer.add)
             writer.finish(_metadata(plan, sha256 or digests.finish(hashing, encoder.tick)))
         report = Report(plan, encoder.done, share)
+        report.require_size(writer.start + writer.end)
         _verify(Path(file.name), report, writer.entries)
         encoder.tick()
     return report
+
+
+def header_size(plan: Plan) -> int:
+    """Of the plan's GGUF, whatever types its tensors get."""
+    plan = _with_final_names(plan)
+    return writers.GGUFWriter.room(plan, _metadata(plan, "0" * 64))
 
 
 def _with_final_names(plan: Plan) -> Plan:
@@ -101,6 +109,7 @@ def _metadata(plan: Plan, sha256: str) -> writers.Metadata:
         "source.name": source.name,
         "source.sha256": source.file and sha256,
         "rules": plan.recipe.rules and json.dumps(list(map(str, plan.recipe.rules))),
+        "calibration": plan.calibration,
         "baked": source.baked and json.dumps(source.baked),
     }
     return metadata | {f"nibble.{key}": value for key, value in ours.items() if isinstance(value, str)}

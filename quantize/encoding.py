@@ -11,6 +11,8 @@ from torch import Tensor
 from comfy_nibble.errors import NibbleError
 from comfy_nibble.kernels import routes
 from comfy_nibble.kernels.encode import ENCODABLE, NotFiniteError, OutOfRangeError, encode_with_error
+from comfy_nibble.kernels.encode.feedback import encode_with_feedback
+from comfy_nibble.kernels.encode.hessian import factorized
 from comfy_nibble.kernels.formats import Packed
 from comfy_nibble.loaders.stored import DTYPES
 from comfy_nibble.ops import ggml
@@ -20,6 +22,7 @@ from comfy_nibble.quantize.plans import Plan, Step
 Progress = Callable[[int, int], object]  # source bytes done, and in all. It may raise, to cancel.
 
 _NATIVE_SLAB = 1 << 20  # kitchen's encoders make many temporaries
+_FEEDBACK_SLAB, _FEEDBACK_ROWS = 1 << 27, 24576  # it goes column by column, so it is quickest on many rows at once
 _DAMAGED = "holds NaN or infinity. The model is damaged: download or merge it again."
 # A relative error that rounding cannot explain: the values are too small for the type's scales.
 _LOST = {"F16": 0.01, "F8_E4M3": 0.25, "F8_E5M2": 0.25}
@@ -105,11 +108,16 @@ class Encoder:
 
     def _converted(self, done: Done) -> Iterator[Tensor]:
         step = done.step
-        for slab in self._slabs(step, step.weight.values(), sources.SLAB):
+        chunks = step.hessian and factorized(step.hessian)
+        size = min(_FEEDBACK_SLAB, _FEEDBACK_ROWS * step.weight.shape[1]) if chunks else sources.SLAB
+        for slab in self._slabs(step, step.weight.values(), size):
             if not step.weight.is_real or step.weight.numel == 1:  # a lone infinity is a clamp's limit
                 yield slab.to(DTYPES[step.type])
             elif step.type in ENCODABLE:
-                encoded = encode_with_error(slab, ENCODABLE[step.type], step.importance)
+                if chunks:
+                    encoded = encode_with_feedback(slab, ENCODABLE[step.type], chunks, self.plan.device)
+                else:
+                    encoded = encode_with_error(slab, ENCODABLE[step.type], step.importance)
                 done.squared_error += encoded.squared_error
                 done.squared_norm += encoded.squared_norm
                 if not encoded.squared_norm and step.type not in ("F32", "BF16") and sources.peak(slab):
@@ -149,5 +157,6 @@ def _finite_peak(values: Tensor) -> float:
 
 
 def _require_kept(done: Done) -> None:
-    if not done.error <= _LOST.get(done.step.type, _LOST_BLOCKS):
+    # Calibration gives up weights that hardly matter, so only a loss of nearly all says that the values do not fit.
+    if not done.error <= _LOST.get(done.step.type, _LOST_BLOCKS if done.step.importance is None else 0.99):
         raise OutOfRangeError(f"has values that {done.step.type} cannot hold. Use the model as it is.")

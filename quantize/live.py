@@ -26,7 +26,8 @@ from comfy_nibble.loaders.files import CONTAINERS, fingerprint, open_model_file
 from comfy_nibble.loaders.model import load_model
 from comfy_nibble.loaders.stored import ModelFile, listed
 from comfy_nibble.ops import ggml, layers, patches, weights
-from comfy_nibble.quantize import baking, families, plans, sources
+from comfy_nibble.quantize import baking, families, plans, sources, tuning
+from comfy_nibble.quantize.calibration.sums import Calibration
 from comfy_nibble.quantize.encoding import Encoder, Piece, Progress
 from comfy_nibble.quantize.presets import Preset
 from comfy_nibble.quantize.recipes import Recipe
@@ -35,6 +36,7 @@ from comfy_nibble.quantize.sources import Source, Weight
 
 PREFIX = "diffusion_model."
 _ORIGIN = "nibble_origin"
+_FEEDBACK_BYTES = 2 << 30
 Stacks = dict[str, list[patches.Patch]]
 
 
@@ -171,17 +173,34 @@ def with_loras(source: Source, loras: Sequence[tuple[Path, float]]) -> Source:
     return replace(source, weights=found, baked=baked, notes=(*source.notes, *notes))
 
 
+def planned(
+    source: Source,
+    preset: Preset,
+    recipe: Recipe | None,
+    container: str | None,
+    calibration: Calibration | None,
+    progress: Progress,
+) -> plans.Plan:
+    """Error feedback runs on ComfyUI's device, where room is made for it."""
+    device = comfy.model_management.get_torch_device()
+    plan = tuning.make(source, preset, recipe, container, calibration, progress, device)
+    if plan.device.type != "cpu" and any(step.hessian for step in plan.steps):
+        comfy.model_management.free_memory(_FEEDBACK_BYTES, device)
+    return plan
+
+
 def quantized(
     patcher: Any,
     preset: Preset,
     recipe: Recipe | None = None,
     compute: str = "auto",
     progress: Progress = lambda *_: None,
+    calibration: Calibration | None = None,
 ) -> tuple[Any, Report]:
     """A new MODEL. Merges are baked in, with whatever was applied before them; other patches stay patches."""
     linear = {f"{name}.weight" for name, module in patcher.model.named_modules() if live.is_linear(module)}
     merges = {key: stack[: _last_merge(stack)] for key, stack in patcher.patches.items() if key in linear}
-    plan = plans.make(_source(patcher, merges), preset, recipe, plans.MEMORY)
+    plan = planned(_source(patcher, merges), preset, recipe, plans.MEMORY, calibration, progress)
     # Only Linear layers are rebuilt.
     steps = [
         s if PREFIX + s.weight.name in linear else plans.Step(s.weight, s.weight.type, plans.KEPT) for s in plan.steps

@@ -3,12 +3,15 @@
 import math
 import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
 from comfy_nibble.errors import NibbleError
 from comfy_nibble.kernels.encode import ENCODABLE
+from comfy_nibble.kernels.encode.hessian import Hessian
 from comfy_nibble.kernels.formats import FORMATS
 from comfy_nibble.loaders import kinds
 from comfy_nibble.loaders.stored import DTYPES
@@ -36,6 +39,7 @@ class Step:
     type: str
     outcome: str
     importance: Tensor | None = None  # of each column, for the GGML encoders
+    hessian: Hessian | None = None  # with one, they feed errors back
 
     @property
     def copies(self) -> bool:
@@ -54,6 +58,8 @@ class Plan:
     recipe: Recipe
     container: str
     steps: list[Step]
+    calibration: str | None = None  # its name
+    device: torch.device = torch.device("cpu")  # for error feedback
 
     @property
     def size(self) -> int:
@@ -90,8 +96,17 @@ def make(source: Source, preset: Preset, recipe: Recipe | None = None, container
     for rule in plan.recipe.rules:
         if not decided[rule]:
             raise NibbleError(_idle(rule, source))
-    _require_work(plan)
+    if not plan.recipe.size:
+        _require_work(plan)
     return plan
+
+
+def alternatives(plan: Plan, types: Sequence[str]) -> dict[Weight, list[Step]]:
+    """For each matrix that the preset decides, what asking for each of `types`, or for none, would give it."""
+    free = (w for w in _wanted(plan) if not any(_applies(rule, w, plan.source) for rule in plan.recipe.rules))
+    return {
+        w: list({s.type: s for s in (_step(plan, w, kind, False) for kind in (*types, None))}.values()) for w in free
+    }
 
 
 def _check_container(plan: Plan) -> None:
@@ -206,7 +221,7 @@ def rescued(plan: Plan, step: Step) -> Step:
     """For a tensor whose values turn out to be beyond its type's range."""
     weight = step.weight
     wide = "F32" if weight.type != "BF16" or (plan.container == GGUF and not is_linear(weight)) else "BF16"
-    return replace(step, type=weight.type if weight.type == "F16" else wide, outcome=KEPT)
+    return replace(step, type=weight.type if weight.type == "F16" else wide, outcome=KEPT, hessian=None)
 
 
 def _require_work(plan: Plan) -> None:

@@ -1,4 +1,4 @@
-"""A user's own choices on top of a preset: ordered `pattern = type` rules."""
+"""A user's own choices on top of a preset: ordered `pattern = type` rules, and a size."""
 
 import fnmatch
 from dataclasses import dataclass
@@ -25,9 +25,10 @@ class Rule:
 @dataclass(frozen=True)
 class Recipe:
     rules: tuple[Rule, ...] = ()
+    size: int = 0  # the most bytes that the output may have; 0 leaves the types to the preset
 
 
-def parse(text: str) -> Recipe:
+def parse(text: str, size: int = 0) -> Recipe:
     """One rule a line. `#` starts a comment."""
     types = {name.lower(): name for name in (*ENCODABLE, *presets.native_names(), KEEP)}
     rules = []
@@ -41,4 +42,4 @@ def parse(text: str) -> Recipe:
                 f"Write `pattern = type`, with one of {', '.join(types.values())}."
             )
         rules.append(Rule(pattern, types[kind.lower()]))
-    return Recipe(tuple(rules))
+    return Recipe(tuple(rules), size)

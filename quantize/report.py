@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from comfy_nibble.errors import NibbleError
 from comfy_nibble.loaders.stored import listed
 from comfy_nibble.quantize import plans
 from comfy_nibble.quantize.disk import as_size
@@ -18,6 +19,15 @@ class Report:
     plan: Plan
     done: list[Done]
     share: float | None = None  # of the baked change, where the source was already quantized
+
+    def require_size(self, size: int) -> None:
+        """A size target is planned from a few rows of each tensor, which can miss a value that its type cannot hold."""
+        if size > self.plan.recipe.size > 0:
+            names = listed([done.step.weight.name for done in self.done if done.out_of_range])
+            raise NibbleError(
+                f"{names} had to stay in high precision, which takes {self.plan.source.name} over its size target. "
+                "Add the rule `NAME = keep` for each, and the other tensors will make room."
+            )
 
     def __str__(self) -> str:
         lines = summary(self.plan, [done.step for done in self.done])

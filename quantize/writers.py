@@ -100,21 +100,23 @@ def uint32(number: int) -> bytes:
 class GGUFWriter(Writer):
     alignment = 32
 
-    def room(self, plan: Plan, metadata: Metadata) -> int:
+    @classmethod
+    def room(cls, plan: Plan, metadata: Metadata) -> int:
         blank = [Entry(step.weight.name, "F32", step.weight.shape or (1,), 0, 0) for step in plan.steps]
-        return len(self._header(metadata, blank))
+        return len(cls._header(metadata, blank))
 
     def header(self, metadata: Metadata) -> bytes:
         return self._header(metadata, self.entries)
 
-    def _header(self, metadata: Metadata, entries: list[Entry]) -> bytes:
+    @classmethod
+    def _header(cls, metadata: Metadata, entries: list[Entry]) -> bytes:
         parts = [gguf_file.MAGIC, struct.pack("<IQQ", 3, len(entries), len(metadata))]
         for key, value in metadata.items():
             parts += _text(key), value if isinstance(value, bytes) else struct.pack("<I", 8) + _text(value)
         for name, kind, shape, offset, _ in entries:
             parts += _text(name), struct.pack(f"<I{len(shape)}QIQ", len(shape), *shape[::-1], _TYPE_IDS[kind], offset)
         header = b"".join(parts)
-        return header + bytes(-len(header) % self.alignment)
+        return header + bytes(-len(header) % cls.alignment)
 
     def _add(self, piece: Piece) -> None:
         super()._add(piece._replace(shape=piece.shape or (1,)))  # ComfyUI-GGUF fails on a tensor without dimensions

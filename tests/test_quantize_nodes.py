@@ -97,7 +97,7 @@ def test_a_merge_is_baked_in(base, flux, mode):
 
 
 def test_a_recipe_reaches_the_model(flux):
-    model = QuantizeModel.execute(load_model(flux), "Q4_0", recipe=Recipe.execute("img_mlp.0 = Q8_0")[0])[0]
+    model = QuantizeModel.execute(load_model(flux), "Q4_0", recipe=Recipe.execute(0, "img_mlp.0 = Q8_0")[0])[0]
     types = [ggml.packed(model.model.get_submodule(name).weight).format.name for name in (MLP, QKV)]
     assert types == ["Q8_0", "Q4_0"]
 

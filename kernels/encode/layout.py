@@ -102,9 +102,9 @@ class Layout:
             yield product.unit, self.format.block_weights
 
 
-def _of_each_weight(fmt: Format, index: Index) -> list[int]:
-    values: list[int] = np.broadcast_to(index, (fmt.runs, fmt.lanes)).ravel().tolist()
-    return values
+def places(fmt: Format, piece: Piece) -> list[tuple[int, ...]]:
+    """The piece's byte for each weight of a block, and its shift."""
+    return [tuple(np.broadcast_to(index, (fmt.runs, fmt.lanes)).ravel().tolist()) for index in (piece.at, piece.shift)]
 
 
 @cache
@@ -122,8 +122,7 @@ def _spans(layout: Layout, longest: int) -> list[tuple[int, list[tuple[Field, An
     contents: list[dict[int, tuple[Field, tuple[int, ...]]]] = [{} for _ in range(fmt.block_bytes)]
     for field, sharing in layout.stored():
         for piece in field.pieces:
-            places = zip(_of_each_weight(fmt, piece.at), _of_each_weight(fmt, piece.shift), strict=True)
-            for weight, (at, shift) in enumerate(places):
+            for weight, (at, shift) in enumerate(zip(*places(fmt, piece), strict=True)):
                 contents[at][shift] = field, (weight // sharing, piece.low, (1 << piece.width) - 1, shift)
     parts = [list(content.values()) for content in contents]
     spans = []
@@ -136,9 +135,14 @@ def _spans(layout: Layout, longest: int) -> list[tuple[int, list[tuple[Field, An
 
 
 def pack(
-    layout: Layout, longest: int, take: Callable[[Field, Any], Any], const: Callable[[Any], Any]
+    layout: Layout,
+    longest: int,
+    take: Callable[[Field, Any], Any],
+    const: Callable[[Any], Any],
+    only: Field | None = None,
 ) -> Iterator[tuple[int, Any]]:
     """A block's bytes as (position, up to `longest` values). `take(field, indices)` reads a field's int32 codes."""
     for start, layers in _spans(layout, longest):
-        moved = ((take(f, index) >> const(low) & const(mask)) << const(up) for f, (index, low, mask, up) in layers)
-        yield start, reduce(or_, moved)
+        if only in (None, layers[0][0]):  # no byte mixes the weights' codes with another field
+            moved = ((take(f, index) >> const(low) & const(mask)) << const(up) for f, (index, low, mask, up) in layers)
+            yield start, reduce(or_, moved)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from comfy_nibble.kernels.encode.layout import Layout, pack
+from comfy_nibble.kernels.encode.layout import Field, Layout, Product, pack, places
 from comfy_nibble.kernels.encode.search import Trials, Values, search
 
 
@@ -66,3 +66,37 @@ def encode_into(weight: Tensor, layout: Layout, importance: Tensor | None, out: 
     for at, values in pack(layout, blocks.shape[1], lambda field, i: codes[field].index_select(1, const(i)), const):
         blocks[:, at : at + values.shape[1]] = values
     return torch.stack((found.error.sum(), found.energy.sum()))
+
+
+def scales_in(blocks: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
+    """Each run's scale and offset, [blocks, runs], from encoded blocks."""
+    data = blocks.view(-1, layout.format.block_bytes)
+
+    def read(field: Field, sharing: int) -> Tensor:
+        value = torch.zeros(1, dtype=torch.int32, device=data.device)
+        for piece in field.pieces:
+            at, shift = (_constant(part[::sharing], torch.int32, data.device) for part in places(layout.format, piece))
+            value = value | (data.index_select(1, at) >> shift & (1 << piece.width) - 1) << piece.low
+        return value + field.bias
+
+    def values(product: Product) -> Tensor:
+        unit = read(product.unit, layout.format.block_weights).short().view(torch.float16).float() * product.sign
+        return unit * read(product.count, layout.length).to(torch.int8) if product.count.pieces else unit
+
+    scale = values(layout.scale)
+    return scale, values(layout.offset) if layout.offset else torch.zeros_like(scale)
+
+
+def replace_codes(blocks: Tensor, layout: Layout, codes: Tensor) -> None:
+    """Writes one uint8 code a weight into encoded blocks, which keep their scales."""
+    data, codes = blocks.view(-1, layout.format.block_bytes), codes.reshape(-1, layout.format.block_weights)
+    by_place = codes.T.contiguous()
+
+    def const(values: Any) -> Tensor:
+        return _constant(tuple(values.tolist()), torch.uint8, data.device)[:, None]
+
+    def take(_: Field, index: Any) -> Tensor:
+        return by_place.index_select(0, _constant(tuple(index.tolist()), torch.int32, data.device))
+
+    for at, values in pack(layout, data.shape[1], take, const, only=layout.q):
+        data[:, at : at + len(values)] = values.T

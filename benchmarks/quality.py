@@ -1,0 +1,257 @@
+"""What calibration and a size target gain over libggml's encoders, in the output error of trained models.
+
+Every figure is a relative RMS error against the unquantized model, on inputs that the calibration did not see.
+libggml gets the same types as the preset, so the files have the same size.
+"""
+
+import argparse
+import pydoc_data.topics
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from comfy_nibble.benchmarks.targets import at_least, at_most
+from comfy_nibble.commands import comfyui
+from comfy_nibble.kernels.encode.search import EFFORTS
+from comfy_nibble.loaders import kinds
+from comfy_nibble.measure import plot
+from comfy_nibble.ops import ggml
+from comfy_nibble.quantize import convert, families, presets, sources, tuning
+from comfy_nibble.quantize.calibration import files
+from comfy_nibble.quantize.calibration.probes import Prober
+from comfy_nibble.quantize.calibration.recorder import Recorder
+from comfy_nibble.quantize.calibration.sums import Calibration, Layer
+from comfy_nibble.quantize.encoding import Encoder, Piece
+from comfy_nibble.quantize.plans import Plan
+from comfy_nibble.quantize.recipes import Recipe
+
+Weights = dict[str, Tensor]
+PLOTTED = "Q2_K", "Q3_K_S", "Q3_K_M", "Q4_K_S", "Q4_K_M", "Q5_K_M", "Q6_K", "Q8_0"
+
+
+@dataclass
+class Subject:
+    model: torch.nn.Module
+    output: Callable[[], Tensor]  # on the held-out inputs
+    calibrate: Callable[[], Calibration]
+
+
+def _encoder(model: Any, calibrating: Tensor, held_out: Tensor, probed: int) -> Subject:
+    """The nodes calibrate by sampling. These models do not sample, so the recorder runs on them directly."""
+
+    def run(inputs: Tensor) -> Any:
+        return model(inputs).last_hidden_state
+
+    def calibrate() -> Calibration:
+        with Recorder(model) as recorder:
+            prober = Prober(model, recorder)
+            outputs = torch.cat([run(batch) for batch in calibrating.split(8)])
+            prober.probe(partial(run, calibrating[:probed]), outputs[:probed])
+            return Calibration("recorded", prober.layers())
+
+    return Subject(model, partial(run, held_out), calibrate)
+
+
+def flan_t5() -> Subject:
+    from transformers import AutoTokenizer, T5EncoderModel
+
+    texts = [text for text in pydoc_data.topics.topics.values() if len(text) > 1000]  # English that Python ships
+    tokenizer = AutoTokenizer.from_pretrained("google/flan-t5-base")
+    ids = tokenizer(texts, truncation=True, max_length=96, return_tensors="pt").input_ids
+    held_out = torch.arange(len(ids)) % 4 == 0
+    return _encoder(T5EncoderModel.from_pretrained("google/flan-t5-base"), ids[~held_out], ids[held_out], 2)
+
+
+def vit() -> Subject:
+    from transformers import ViTModel
+
+    from comfy_nibble.tests import ddpm
+
+    drawn = ddpm.draw(ddpm.model(ddpm.state_dict()), count=22, steps=8).clamp(-1, 1)
+    images = torch.nn.functional.interpolate(drawn, 224, mode="bicubic")
+    model = ViTModel.from_pretrained("google/vit-base-patch16-224", add_pooling_layer=False)
+    return _encoder(model, images[6:], images[:6], 1)
+
+
+def _sampler(patcher: Any, calibrating: list[Any], held_out: list[Any]) -> Subject:
+    """The output is each step's prediction, along the unquantized model's paths."""
+    from comfy_nibble.quantize.calibration import sampling
+
+    model, calls = patcher.model.diffusion_model, []
+    with model.register_forward_pre_hook(lambda _, *given: calls.append(given), with_kwargs=True):
+        for run in held_out:
+            run.sample(patcher, lambda step, x, sigma, own, predict: own())
+
+    def calibrate() -> Calibration:
+        found = None
+        for run in calibrating:
+            found = sampling.calibrate(patcher, run, found)
+        assert found
+        return found
+
+    return Subject(model, lambda: torch.cat([model(*args, **kwargs) for args, kwargs in calls]), calibrate)
+
+
+def demo() -> Subject:
+    """Calibrated on four of its six subjects. The held-out runs draw all six, with other seeds and another schedule."""
+    import comfy.sd
+
+    from comfy_nibble.demo import WEIGHTS
+    from comfy_nibble.demo import model as toy
+    from comfy_nibble.quantize.calibration.runs import Run
+
+    runs = [Run(toy.conditioning(name), {"samples": toy.latent(2)}, seed, 8) for seed, name in enumerate(toy.SUBJECTS)]
+    held_out = [replace(run, seed=100 + run.seed, steps=7) for run in runs]
+    return _sampler(comfy.sd.load_diffusion_model(str(WEIGHTS)), runs[:4], held_out)
+
+
+def ddpm_cifar() -> Subject:
+    from comfy_nibble.quantize.calibration.runs import Run
+    from comfy_nibble.tests import ddpm
+
+    def run(count: int, seed: int, steps: int) -> Run:
+        return Run([[torch.zeros(1, 1, 1), {}]], {"samples": torch.zeros(count, 3, 32, 32)}, seed, steps)
+
+    return _sampler(ddpm.model(ddpm.state_dict()), [run(2, 0, 20)], [run(4, 100, 7)])
+
+
+SUBJECTS = {f.__name__: f for f in (demo, ddpm_cifar, flan_t5, vit)}
+
+
+def by_libggml(plan: Plan) -> Weights:
+    from comfy_nibble.tests import libggml
+
+    return {
+        step.weight.name: libggml.dequantize(
+            libggml.quantize(step.weight.read(), step.type, step.importance), step.type
+        )
+        for step in plan.steps
+        if step.type in EFFORTS
+    }
+
+
+def by_us(plan: Plan) -> Weights:
+    def take(pieces: Iterator[Piece]) -> None:
+        for name, kind, shape, chunks in pieces:
+            found[name] = ggml.from_blocks(torch.cat([c.flatten() for c in chunks]), kind, shape).dequantize()
+
+    encoder, found = Encoder(plan, lambda *_: None), Weights()
+    for step in plan.steps:
+        if step.type in EFFORTS:
+            encoder.run(step, take)
+    return found
+
+
+def file_size(plan: Plan) -> int:
+    return convert.header_size(plan) + sum(step.size + -step.size % 32 for step in plan.steps)
+
+
+class Trial:
+    def __init__(self, name: str, cache: Path | None) -> None:
+        self.subject = SUBJECTS[name]()
+        self.parameters = dict(self.subject.model.named_parameters())
+        weights = [replace(sources.of_tensor(key, value.data), inner=key) for key, value in self.parameters.items()]
+        family = families.family_of(self.parameters, families.DIFFUSION)
+        self.source = sources.Source(name, weights, family, kinds.DIFFUSION_MODEL)
+        self.expected = self.subject.output()
+        saved = cache and cache / f"{name}.gguf"
+        self.calibration = files.load(saved) if saved and saved.exists() else self.subject.calibrate()
+        if saved and not saved.exists():
+            files.save(self.calibration, saved)
+        plain = {k: Layer({s: v.sums[s] for s in ("in_sum2", "counts")}) for k, v in self.calibration.layers.items()}
+        self.imatrix = Calibration("imatrix", plain)
+
+    def plan(self, preset: str, calibration: Calibration | None = None, size: int = 0) -> Plan:
+        return tuning.make(self.source, presets.preset_named(preset), Recipe(size=size), calibration=calibration)
+
+    def error(self, weights: Weights) -> float:
+        originals = {name: self.parameters[name].data for name in weights}
+        for name, values in weights.items():
+            self.parameters[name].data = values
+        output = self.subject.output()
+        for name, values in originals.items():
+            self.parameters[name].data = values
+        return float((output - self.expected).norm() / self.expected.norm())
+
+
+def judge(trial: Trial, preset: str) -> None:
+    def line(label: str, error: float, target: float | None = None, more: str = "") -> None:
+        print(f"  {label:34}{error:7.2%}, lower by {at_least(100 * (1 - error / usual), target, '%', 1)}{more}")
+
+    plain, weighted = trial.plan(preset), trial.plan(preset, trial.imatrix)
+    size, usual = file_size(plain), trial.error(by_libggml(plain))
+    print(f"{trial.source.name}, {preset}, {size / 1e6:.2f} MB: libggml errs {usual:.2%}")
+    line("libggml with the imatrix", theirs := trial.error(by_libggml(weighted)))
+    line("ours, no calibration", trial.error(by_us(plain)))
+    line("ours, size target alone", trial.error(by_us(trial.plan(preset, size=size))))
+    line("ours with the imatrix", error := trial.error(by_us(weighted)), more=f"; {at_most(error / theirs, 1)}")
+    error = trial.error(by_us(trial.plan(preset, trial.calibration)))
+    line("ours, calibrated", error, 25, f"; {at_most(error / theirs, 1)}")
+    sized = trial.plan(preset, trial.calibration, size)
+    filled = f"; fills {at_least(100 * file_size(sized) / size, 99, '%')}"
+    line("ours, calibrated, size target", trial.error(by_us(sized)), 30, filled)
+
+
+def curves(trial: Trial, picture: Path) -> None:
+    """Size against error. The size counts only the matrices that presets quantize, which are most of a large model."""
+    series, notes = dict[str, list[plot.Point]](), {}
+    for preset in PLOTTED:
+        plain = trial.plan(preset)
+        steps = [step for step in plain.steps if step.type in EFFORTS]
+        bits = 8 * sum(step.size for step in steps) / sum(step.weight.numel for step in steps)
+        errors = {
+            "libggml": trial.error(by_libggml(plain)),
+            "no calibration": trial.error(by_us(plain)),
+            "calibrated": trial.error(by_us(trial.plan(preset, trial.calibration))),
+            "calibrated, size target": trial.error(by_us(trial.plan(preset, trial.calibration, file_size(plain) + 64))),
+        }
+        print(f"{preset:7}{bits:5.2f} bits: " + ", ".join(f"{label} {error:.2%}" for label, error in errors.items()))
+        for label, error in errors.items():
+            series.setdefault(label, []).append((bits, 100 * error))
+        notes[series["libggml"][-1]] = preset
+    title = f"Size against error: {trial.source.name}"
+    plot.lines(title, "bits a weight", "output error (relative RMS), %", series, True, notes).save(picture)
+
+
+def sweep(trial: Trial) -> None:
+    """Is each target filled, and is each better than the one before?"""
+    low, high = (file_size(trial.plan(preset)) for preset in ("Q3_K_S", "Q8_0"))
+    for label, calibration in (("calibrated", trial.calibration), ("no calibration", None)):
+        tried = {size: trial.plan("Q4_K_M", calibration, size) for size in range(low, high, (high - low) // 10)}
+        errors, fills = (
+            [trial.error(by_us(plan)) for plan in tried.values()],
+            [file_size(p) / s for s, p in tried.items()],
+        )
+        print(f"{trial.source.name}, {label}, {len(tried)} targets: " + " ".join(f"{error:.2%}" for error in errors))
+        worst = max(after / before for before, after in zip(errors, errors[1:], strict=False))
+        filled = f"{at_least(100 * min(fills), 99, '%')} to {at_most(100 * max(fills), 100, '%')}"
+        print(f"  filled {filled}; each error is at most {at_most(worst, 1)} of the one before")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=SUBJECTS, default=list(SUBJECTS))
+    parser.add_argument("--presets", nargs="*", default=["Q4_K_M", "Q3_K_M"])
+    parser.add_argument("--sweep", action="store_true", help="try ten size targets")
+    parser.add_argument("--plot", type=Path, metavar="DIR", help="draw size against error, for every preset")
+    parser.add_argument("--cache", type=Path, metavar="DIR", help="keep the calibrations here between runs")
+    options = parser.parse_args()
+    comfyui.make_importable()
+    torch.set_grad_enabled(False)
+    for name in options.models:
+        trial = Trial(name, options.cache)
+        for preset in options.presets:
+            judge(trial, preset)
+        if options.sweep:
+            sweep(trial)
+        if options.plot:
+            curves(trial, options.plot / f"size-error-{name.replace('_', '-')}.png")
+
+
+if __name__ == "__main__":
+    main()

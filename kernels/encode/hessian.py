@@ -1,0 +1,96 @@
+"""How a layer's inputs vary together, in a few hundred numbers a column, and the factors that error feedback needs.
+
+A row's error `e` costs `e H e'`, where H is the mean of `x' x` over the inputs. Two kinds of sum stand for H: its
+diagonal blocks, and its product with a fixed thin matrix. From them, `H ~ U U' + blocks of (H - U U')` (Nystrom).
+"""
+
+from functools import cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from comfy_nibble.errors import NibbleError
+
+BLOCK, RANK = 32, 256
+CHUNK = 256  # columns that are encoded together: whole blocks of every type
+_DAMPING, _FEW_SAMPLES = 0.02, 0.2
+
+
+@cache
+def signs(count: int) -> Tensor:
+    """A fixed pseudo-random +-1 for each index. Calibration files depend on it."""
+    index = torch.arange(count, device="cpu")
+    return 1 - 2 * ((index * index % 1000003 * index + 618034 * index) % 1000003 % 2).float()
+
+
+def _grouped(x: Tensor, size: int) -> Tensor:
+    return (pad(x, (0, spare)) if (spare := -x.shape[1] % size) else x).unflatten(1, (-1, size))
+
+
+def folded(x: Tensor, rank: int) -> Tensor:
+    """[n, columns] -> [n, rank]. Column j goes, with its sign, to j mod rank."""
+    return _grouped(x * signs(x.shape[1]).to(x), rank).sum(1)
+
+
+def products(x: Tensor) -> tuple[Tensor, Tensor]:
+    """float32 inputs [n, columns] -> what they add to `Hessian.blocks` and to `Hessian.sketch`."""
+    groups = _grouped(x, BLOCK).transpose(0, 1)
+    return (groups.mT @ groups).flatten(0, 1)[: x.shape[1]], x.T @ folded(x, min(RANK, x.shape[1]))
+
+
+class Hessian(NamedTuple):
+    """Sums over `count` inputs."""
+
+    blocks: Tensor  # [columns, BLOCK]: each column times the columns of its block
+    sketch: Tensor  # [columns, rank]: each column times the folded input
+    count: float
+
+
+class Chunk(NamedTuple):
+    """Columns are rounded in `order`. Rounding errors `e` cost `sum_j cost[j] * (e[j] + carry[j, :j] @ e[:j]) ** 2`."""
+
+    order: Tensor
+    carry: Tensor  # [n, n], in that order
+    cost: Tensor  # [n], in the weight's own order
+    basis: Tensor  # [n, rank]: these columns' rows of U
+    remedy: Tensor  # [n, rank]: how they make up for the earlier chunks' errors along U
+
+
+def factorized(hessian: Hessian) -> list[Chunk]:
+    """float32 on the CPU. Chunks are encoded first to last, each in the knowledge that the later ones will adapt."""
+    blocks, sketch = (part.cpu().double() / hessian.count for part in (hessian.blocks, hessian.sketch))
+    (columns, size), rank = blocks.shape, sketch.shape[1]
+    squares = blocks[torch.arange(columns), torch.arange(columns) % size]
+    core = folded(sketch.T, rank)
+    floor = 1e-5 * float(squares.mean()) or 1.0
+    # The ridge keeps U U' under H, whatever the sums' rounding.
+    root = _cholesky((core + core.T) / 2 + torch.diag(1e-3 * _grouped(squares[None], rank).sum(1)[0] + floor))
+    basis = torch.linalg.solve_triangular(root, sketch.T, upper=False).T
+    # Other prompts will bring other inputs, the more so the fewer there were.
+    share = _DAMPING + _FEW_SAMPLES * columns / (columns + hessian.count)
+    damping = share * (squares + squares.median()) / 2 + floor
+    unmet, chunks = torch.eye(rank, dtype=torch.float64), []  # the cost of an error along U, after the later chunks
+    for start in reversed(range(0, columns, CHUNK)):
+        span = slice(start, start + CHUNK)
+        own = basis[span]
+        pieces = zip(blocks[span].split(size), own.split(size), strict=True)
+        reach = own @ unmet
+        local = torch.block_diag(*(block[:, : len(block)] - part @ part.T for block, part in pieces))
+        local += reach @ own.T + torch.diag(damping[span])
+        backwards = local.diagonal().argsort(stable=True)  # the costliest column goes first, while most can help it
+        root, back = _cholesky(local[backwards][:, backwards]), backwards.argsort()
+        remedy = torch.cholesky_solve(reach[backwards], root)[back]
+        unmet = unmet - reach.T @ remedy
+        carry, cost = (root / root.diagonal()).T.flip(0, 1), root.diagonal().square()[back]
+        chunks.append(Chunk(backwards.flip(0), *(part.float().contiguous() for part in (carry, cost, own, remedy))))
+    return chunks[::-1]
+
+
+def _cholesky(matrix: Tensor) -> Tensor:
+    root: Tensor
+    root, failed = torch.linalg.cholesky_ex(matrix)
+    if failed:
+        raise NibbleError("The calibration is damaged: no inputs can give its sums. Calibrate the model again.")
+    return root

@@ -1,0 +1,89 @@
+"""Line charts, drawn with Pillow."""
+
+import math
+from collections.abc import Mapping, Sequence
+from itertools import cycle
+
+import numpy as np
+import torch
+from PIL import Image, ImageDraw, ImageFont
+from torch import Tensor
+
+COLOURS = "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"  # told apart with any colour vision
+INK, GRID = "#222222", "#e2e2e2"
+
+Point = tuple[float, float]
+_SCALE = 2  # drawn larger and reduced, for smooth lines
+_WIDTH, _HEIGHT = 720, 480
+_LEFT, _TOP, _RIGHT, _BOTTOM = 70, 76, 696, 424
+
+
+def font(size: int) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
+    return ImageFont.load_default(size)
+
+
+def as_image(picture: Image.Image) -> Tensor:
+    """ComfyUI's IMAGE: [1, height, width, 3] in 0..1."""
+    return torch.from_numpy(np.array(picture.convert("RGB")))[None] / 255
+
+
+def _ticks(low: float, high: float, log: bool, finest: float = 0) -> list[float]:
+    """Round numbers, from at most `low` to at least `high`."""
+    if log:
+        ticks = [
+            k * 10.0**e for e in range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 2) for k in (1, 2, 5)
+        ]
+        first = max(i for i, tick in enumerate(ticks) if tick <= low * 1.001)
+        return ticks[first : next(i for i, tick in enumerate(ticks) if i > first and tick >= high) + 1]
+    rough = max((high - low or 1) / 8, finest)
+    step = next(s for k in (1, 2, 5, 10) if (s := k * 10.0 ** math.floor(math.log10(rough))) >= rough)
+    first = math.floor(low / step)
+    return [k * step for k in range(first, max(math.ceil(high / step), first + 1) + 1)]
+
+
+def lines(
+    title: str,
+    x_label: str,
+    y_label: str,
+    series: Mapping[str, Sequence[Point]],
+    log_y: bool = False,
+    notes: Mapping[Point, str] | None = None,
+) -> Image.Image:
+    """`notes` are written beside their points. A point that the axis cannot show is left out."""
+    shown = {name: [(x, y) for x, y in line if (0 if log_y else -1) < y < math.inf] for name, line in series.items()}
+    xs, ys = zip(*([point for line in shown.values() for point in line] or [(1, 1)]), strict=True)
+    across = _ticks(min(xs), max(xs), False, all(isinstance(x, int) for x in xs))
+    up, height = _ticks(min(ys) if log_y else 0, max(ys), log_y), math.log if log_y else float
+    picture = Image.new("RGB", (_WIDTH * _SCALE, _HEIGHT * _SCALE), "white")
+    draw = ImageDraw.Draw(picture)
+
+    def place(x: float, y: float) -> Point:
+        rise = (height(y) - height(up[0])) / (height(up[-1]) - height(up[0]))
+        return _LEFT + (_RIGHT - _LEFT) * (x - across[0]) / (across[-1] - across[0]), _BOTTOM - (_BOTTOM - _TOP) * rise
+
+    def write(x: float, y: float, text: str, anchor: str, size: int = 13, colour: str = INK) -> float:
+        draw.text((x * _SCALE, y * _SCALE), text, colour, font(size * _SCALE), anchor)
+        return draw.textlength(text, font(size * _SCALE)) / _SCALE
+
+    def stroke(points: Sequence[Point], colour: str, width: int) -> None:
+        draw.line([(x * _SCALE, y * _SCALE) for x, y in points], colour, width * _SCALE, "curve")
+
+    for tick in across:
+        stroke([place(tick, up[0]), place(tick, up[-1])], GRID, 1)
+        write(place(tick, up[0])[0], _BOTTOM + 6, f"{tick:g}", "ma")
+    for tick in up:
+        stroke([place(across[0], tick), place(across[-1], tick)], GRID, 1)
+        write(_LEFT - 6, place(across[0], tick)[1], f"{tick:g}", "rm")
+    write(12, 8, title, "la", 17)
+    write(12, _TOP - 24, y_label, "la")
+    write((_LEFT + _RIGHT) / 2, _HEIGHT - 10, x_label, "md")
+    legend = 12.0
+    for (name, line), colour in zip(shown.items(), cycle(COLOURS)):
+        stroke(points := [place(*point) for point in line], colour, 2)
+        for x, y in points:
+            draw.ellipse([(x - 3) * _SCALE, (y - 3) * _SCALE, (x + 3) * _SCALE, (y + 3) * _SCALE], colour)
+        stroke([(legend, 40), (legend + 16, 40)], colour, 3)
+        legend += 36 + write(legend + 20, 40, name, "lm")
+    for point, note in (notes or {}).items():
+        write(place(*point)[0] + 4, place(*point)[1] - 4, note, "ld", 11)
+    return picture.reduce(_SCALE)

@@ -1,0 +1,132 @@
+"""The nodes that calibrate a model and compare two. Each imports its work when it runs."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import folder_paths
+from comfy_api.latest import io, ui
+
+from comfy_nibble.loaders.files import fingerprint
+from comfy_nibble.nodes import on_load
+from comfy_nibble.nodes.quantize import CalibrationType, numbered, reported, schema
+
+FOLDER = "nibble_calibrations"  # its name in folder_paths and in extra_model_paths.yaml
+
+
+def _folder() -> str:
+    folder_paths.add_model_folder_path(FOLDER, os.path.join(folder_paths.models_dir, "calibrations"))
+    folder_paths.folder_names_and_paths[FOLDER][1].update((".gguf", ".dat", ".imatrix"))
+    return FOLDER
+
+
+def _run_inputs() -> list[Any]:
+    return [
+        io.Conditioning.Input("positive", tooltip="A prompt like those that you use."),
+        io.Latent.Input("latent_image", tooltip="An empty latent. A batch of several gives more data."),
+        io.Int.Input(
+            "seed", default=0, min=0, max=2**64 - 1, control_after_generate=io.ControlAfterGenerate.fixed,
+            tooltip="The seed of the noise.",
+        ),
+        io.Int.Input("steps", default=20, min=1, max=10000, tooltip="As many as you use to draw a picture."),
+    ]  # fmt: skip
+
+
+class Calibrate(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        saving = "A name, or subfolder/name, in models/calibrations. A number is added. Empty: save nothing."
+        return schema(
+            "NibbleCalibrate",
+            "Calibrate Model",
+            "Samples your prompt and records what each layer sees, so that quantizing loses less.",
+            search_aliases=["imatrix", "gptq", "importance"],
+            inputs=[
+                io.Model.Input("model", tooltip="The model, or a quantized copy of it that fits your GPU."),
+                *_run_inputs(),
+                io.Float.Input("cfg", default=1.0, min=0.0, max=100.0, step=0.1, tooltip="As in your sampler."),
+                io.Conditioning.Input("negative", optional=True, tooltip="Needed unless cfg is 1."),
+                CalibrationType.Input("calibration", optional=True, tooltip="An earlier calibration to add to."),
+                io.String.Input("save_as", default="", optional=True, tooltip=saving),
+            ],
+            outputs=[CalibrationType.Output(display_name="calibration")],
+            is_output_node=True,
+        )
+
+    @classmethod
+    def execute(
+        cls,
+        model: Any,
+        positive: Any,
+        latent_image: Any,
+        seed: int,
+        steps: int,
+        cfg: float = 1.0,
+        negative: Any = None,
+        calibration: Any = None,
+        save_as: str = "",
+    ) -> io.NodeOutput:
+        from comfy_nibble.quantize.calibration import files, sampling
+
+        run, save_as = sampling.Run(positive, latent_image, seed, steps, cfg, negative), save_as.strip()
+        target = numbered(_folder(), save_as.removesuffix(".gguf"), ".gguf") if save_as else None
+        found = sampling.calibrate(model, run, calibration, on_load.progress())
+        report = f"Calibrated {len(found.layers)} layers, from {found.runs} run{'s' * (found.runs > 1)}."
+        if target:
+            files.save(found, target)
+        return reported(found, f"{report}\n{target}" if target else report)
+
+
+def _path(name: str) -> Path:
+    return Path(folder_paths.get_full_path_or_raise(_folder(), name))
+
+
+class LoadCalibration(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        names = folder_paths.get_filename_list(_folder())
+        return schema(
+            "NibbleLoadCalibration",
+            "Load Calibration",
+            "Loads a saved calibration, or an imatrix from llama.cpp or stable-diffusion.cpp.",
+            search_aliases=["imatrix"],
+            inputs=[io.Combo.Input("calibration_name", options=names, tooltip="A file in models/calibrations.")],
+            outputs=[CalibrationType.Output(display_name="calibration")],
+        )
+
+    @classmethod
+    def fingerprint_inputs(cls, calibration_name: str) -> Any:
+        return fingerprint(_path(calibration_name))
+
+    @classmethod
+    def execute(cls, calibration_name: str) -> io.NodeOutput:
+        from comfy_nibble.quantize.calibration import files
+
+        return io.NodeOutput(files.load(_path(calibration_name)))
+
+
+class Compare(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return schema(
+            "NibbleCompare",
+            "Compare Models",
+            "Runs two models on the same noise and prompt, and reports each step's error, the speed and the memory.",
+            search_aliases=["quality", "benchmark"],
+            inputs=[
+                io.Model.Input("reference", tooltip="The unquantized model, or the best version that you can run."),
+                io.Model.Input("model", tooltip="The model to judge."),
+                *_run_inputs(),
+            ],
+            outputs=[io.String.Output(display_name="report"), io.Image.Output(display_name="plot")],
+            is_output_node=True,
+        )
+
+    @classmethod
+    def execute(
+        cls, reference: Any, model: Any, positive: Any, latent_image: Any, seed: int, steps: int
+    ) -> io.NodeOutput:
+        from comfy_nibble.measure import compare, plot, runs
+
+        found = compare.compare(reference, model, runs.Run(positive, latent_image, seed, steps), on_load.progress())
+        return io.NodeOutput(str(found), plot.as_image(found.picture()), ui=ui.PreviewText(str(found)))

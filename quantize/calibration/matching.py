@@ -1,0 +1,100 @@
+"""Which of a calibration's layers goes with which of a model's, and whether it is that model's calibration at all."""
+
+import re
+import statistics
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from comfy_nibble.errors import NibbleError
+from comfy_nibble.loaders.text import names as llama_cpp
+from comfy_nibble.quantize import families, plans, sources
+from comfy_nibble.quantize.calibration import sums
+from comfy_nibble.quantize.calibration.sums import Calibration, Layer
+from comfy_nibble.quantize.sources import Source, Weight
+
+_SPELLINGS: list[llama_cpp.Names] = [{}, llama_cpp.T5, llama_cpp.UNGATED_T5, llama_cpp.LLAMA, llama_cpp.GEMMA]
+_COMPARED = 15  # layers whose signatures are compared
+_ALIKE = 0.5  # a cosine. Unrelated weights give 0 +- 0.13, and Q2_K of the same weights 0.95.
+
+
+class _Matrix(NamedTuple):
+    columns: int
+    signature: Callable[[], Tensor | None]
+
+
+def for_source(calibration: Calibration, source: Source) -> dict[Weight, Layer]:
+    def matrix(weight: Weight) -> _Matrix:
+        return _Matrix(weight.shape[1], lambda: sums.signature(next(sources.slabs(weight.values(), 0))))
+
+    weights = {weight.inner: weight for weight in source.weights if weight.inner and plans.is_linear(weight)}
+    pairs = _pairs(calibration, {name: matrix(weight) for name, weight in weights.items()}, source.name)
+    return {weights[name]: calibration.layers[theirs] for name, theirs in pairs.items()}
+
+
+def require_same_layers(calibration: Calibration, widths: Mapping[str, int], title: str) -> None:
+    _pairs(calibration, {name: _Matrix(width, lambda: None) for name, width in widths.items()}, title)
+
+
+def added(earlier: Calibration, later: Calibration, title: str) -> Calibration:
+    """Under the later one's names."""
+    model = {name: _Matrix(layer.columns, layer.signature) for name, layer in later.layers.items()}
+    pairs = _pairs(earlier, model, title)
+    layers = later.layers | {name: earlier.layers[theirs] + later.layers[name] for name, theirs in pairs.items()}
+    if all(name == theirs for name, theirs in pairs.items()):  # and the layers that only the earlier prompts used
+        layers = earlier.layers | layers
+    return Calibration(later.name, sums.shared(layers), earlier.runs + later.runs)
+
+
+def _respelled(names: Collection[str], spelling: llama_cpp.Names) -> dict[str, str]:
+    """ComfyUI's name -> the given one."""
+
+    def ours(name: str) -> str:
+        found = re.fullmatch(r"(.*blk\.)(\d+)(\..*)\.weight", name)
+        known = found and spelling.get(f"{found[1]}{{}}{found[3]}")
+        return f"{known.format(found[2])}.weight" if found and known else name
+
+    return {ours(name): name for name in names}
+
+
+def _paired(ours: dict[str, str], theirs: dict[str, str]) -> tuple[dict[str, str], str]:
+    """stable-diffusion.cpp puts several models in one file, each under a prefix."""
+    prefixes = Counter(
+        name[: dot.end()] for name in theirs for dot in re.finditer(r"^|\.", name) if name[dot.end() :] in ours
+    )
+    prefix = max(prefixes, key=prefixes.__getitem__, default="")
+    return {given: theirs[prefix + name] for name, given in ours.items() if prefix + name in theirs}, prefix
+
+
+def _pairs(calibration: Calibration, model: Mapping[str, _Matrix], title: str) -> dict[str, str]:
+    """The model's name for a layer -> the calibration's."""
+
+    def refusal(cause: str) -> NibbleError:
+        return NibbleError(
+            f"The calibration {calibration.name!r} is not for {title}: {cause}. Calibrate this model, or use none."
+        )
+
+    layers = calibration.layers
+    tries = (_paired(_respelled(model, spelling), _respelled(layers, spelling)) for spelling in _SPELLINGS)
+    pairs, prefix = max(tries, key=lambda found: len(found[0]))
+    ours = sum(bool(families.IN_A_BLOCK.search(name)) for name in model)
+    theirs = sum(name.startswith(prefix) and bool(families.IN_A_BLOCK.search(name)) for name in layers)
+    common = sum(bool(families.IN_A_BLOCK.search(name)) for name in pairs)
+    # Prompts can leave a good part of a model idle, such as its vision tower or its control blocks.
+    if not pairs or common < 0.4 * ours or common < 0.75 * theirs:
+        raise refusal(f"its blocks have {theirs} layers, the model's have {ours}, and {common} are the same")
+    for name, other in pairs.items():
+        if layers[other].columns != model[name].columns:
+            raise refusal(f"{name!r} has {model[name].columns} inputs, not {layers[other].columns}")
+    signed = [(name, found) for name, other in pairs.items() if (found := layers[other].signature()) is not None]
+    cosines = [
+        float(torch.cosine_similarity(own.float(), other, 0, 1e-30)) if own.shape == other.shape else 0.0
+        for name, other in signed[:: len(signed) // _COMPARED + 1]
+        if (own := model[name].signature()) is not None and own.any()
+    ]
+    if cosines and statistics.median(cosines) < _ALIKE:
+        raise refusal("the layers have the same shapes, but unrelated weights")
+    return pairs

@@ -1,0 +1,94 @@
+"""Hooks that add up what each Linear layer sees, and that disturb chosen layers. Needs no ComfyUI.
+
+Every sum runs over tokens, and a token's disturbance depends on that token alone. So processes that share a sequence
+can each run a recorder, and add their sums at the end.
+"""
+
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from comfy_nibble.kernels.encode import hessian
+from comfy_nibble.quantize.calibration import sums
+from comfy_nibble.quantize.calibration.sums import Sums
+
+_SLAB = 1 << 23  # input numbers taken at a time
+_TEST_INPUTS = 32
+_LOUDNESS = 0.25  # well above bfloat16's rounding, and still in the range where the effect grows in proportion
+
+
+def linear_layers(model: torch.nn.Module) -> dict[str, Any]:
+    """By their weight's name. ComfyUI's and other packs' Linear layers need not be torch's."""
+    return {
+        f"{name}.weight": layer
+        for name, layer in model.named_modules()
+        if hasattr(layer, "in_features") and hasattr(layer, "weight") and not hasattr(layer, "num_experts")
+    }
+
+
+class Recorder(ExitStack):
+    """The sums are kept in RAM, so that the device only needs room for one layer's."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        self._sums: dict[str, Sums] = {}
+        self._row_norms: dict[str, Tensor] = {}
+        self._probed: Collection[str] = ()
+        for name, layer in linear_layers(model).items():
+            self.enter_context(layer.register_forward_hook(partial(self._see, name)))
+
+    def select(self, probed: Collection[str]) -> None:
+        """From now on, disturb these layers and record no inputs. With none, record."""
+        self._probed = frozenset(probed)
+
+    def sums(self) -> dict[str, Sums]:
+        return self._sums
+
+    def _add(self, name: str, **terms: Tensor) -> None:
+        totals = self._sums.setdefault(name, {})
+        for leaf, term in terms.items():
+            totals[leaf] = totals[leaf].add_(term.cpu()) if leaf in totals else term.cpu()
+
+    @torch.compiler.disable
+    def _see(self, name: str, layer: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor | None:
+        if not inputs or not output.numel() or (self._probed and name not in self._probed):
+            return None
+        x = inputs[0].detach()
+        with torch.autocast(x.device.type, enabled=False):
+            if name not in self._row_norms:
+                self._meet(name, layer, x)
+            if self._probed:
+                noise = [self._noise(name, tokens).to(output.dtype) for tokens in _slabs(x)]
+                return output + torch.cat(noise).view(output.shape)
+            for tokens in _slabs(x):
+                blocks, sketch = hessian.products(tokens)
+                count = torch.tensor([float(len(tokens))])
+                self._add(name, in_sum2=tokens.square().sum(0), counts=count, blocks=blocks, sketch=sketch)
+        return None
+
+    def _meet(self, name: str, layer: Any, x: Tensor) -> None:
+        """Learns about the weight by running the layer, which works however the weight is stored and wherever it is."""
+        width = x.shape[-1]
+        tests = torch.cat((torch.zeros(width), hessian.signs(_TEST_INPUTS * width))).view(1, -1, width)
+        outputs = layer.forward(tests.to(x))[0].float()
+        responses = outputs[1:] - outputs[0]
+        self._row_norms[name] = responses.square().mean(0).sqrt()
+        self._add(name, signature=responses[0, : sums.SIGNED_ROWS].clone())
+
+    def _noise(self, name: str, tokens: Tensor) -> Tensor:
+        """Like a quantized layer's error after feedback: in proportion to each row, and alike only for like tokens."""
+        norms = self._row_norms[name]
+        size = tokens.abs().mean(1, keepdim=True) * _LOUDNESS  # not the RMS: feedback spares the outlying channels
+        self._add(name, noise=torch.stack((size.square().sum(), size.new_tensor(len(tokens)))))
+        folded = hessian.folded(tokens, rank := min(hessian.RANK, tokens.shape[1]))
+        waves = (2 * rank**0.5 * torch.nn.functional.normalize(folded)).sin() * (size * 2**0.5)
+        rows = torch.arange(len(norms), device=tokens.device)
+        return waves[:, rows % rank] * (norms * hessian.signs(len(norms)).to(norms))
+
+
+def _slabs(x: Tensor) -> Iterator[Tensor]:
+    return (part.float() for part in x.reshape(-1, x.shape[-1]).split(max(1, _SLAB // x.shape[-1])))

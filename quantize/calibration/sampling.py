@@ -1,0 +1,51 @@
+"""Calibrates a MODEL by sampling with it."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from comfy_nibble.errors import NibbleError
+from comfy_nibble.quantize.calibration import matching
+from comfy_nibble.quantize.calibration.probes import Prober
+from comfy_nibble.quantize.calibration.recorder import Recorder, linear_layers
+from comfy_nibble.quantize.calibration.runs import Predict, Run
+from comfy_nibble.quantize.calibration.sums import Calibration
+
+__all__ = ["RECORDER", "Run", "calibrate"]
+
+RECORDER = "nibble_recorder"  # a MODEL's attachment that stands in for Recorder
+_PROBED = 1 / 6, 1 / 2, 5 / 6  # of the way through the schedule
+
+
+def calibrate(
+    patcher: Any, run: Run, earlier: Calibration | None = None, progress: Callable[[int, int], object] = lambda *_: None
+) -> Calibration:
+    """The result includes `earlier`, which does not change."""
+    model, places = patcher.model.diffusion_model, list(_PROBED)
+    if earlier and any(layer.sensitivity is not None for layer in earlier.layers.values()):
+        places = [places[earlier.runs % len(places)]]  # probes take most of the time, and vary little with the prompt
+    probed, done = {int(place * run.steps) for place in places}, 0
+
+    def counted(denoised: Tensor) -> Tensor:
+        nonlocal done
+        progress(done := done + 1, run.steps + len(probed) * len(prober.groups))
+        return denoised
+
+    def around(step: int, x: Tensor, sigma: Tensor, own: Callable[[], Tensor], predict: Predict) -> None:
+        denoised = counted(own())
+        if step in probed:
+            prober.probe(lambda: x - counted(predict(x, sigma)), x - denoised)
+
+    title = f"this {type(patcher.model).__name__} model"
+    if earlier:  # now, not after the whole run
+        matching.require_same_layers(
+            earlier, {n: layer.in_features for n, layer in linear_layers(model).items()}, title
+        )
+    with (patcher.get_attachment(RECORDER) or Recorder)(model) as recording:
+        prober = Prober(model, recording)
+        run.sample(patcher, around)
+        found = Calibration(type(patcher.model).__name__, prober.layers())
+    if not found.layers:
+        raise NibbleError(f"No Linear layer of {title} ran. If it is compiled, connect the model before TorchCompile.")
+    return matching.added(earlier, found, title) if earlier else found

@@ -1,0 +1,72 @@
+"""A calibration in memory: plain sums for each layer, which add up over prompts, runs and processes."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from comfy_nibble.kernels.encode.hessian import Hessian, signs
+
+Sums = dict[str, Tensor]  # float32, by the names that docs/calibration.md explains
+SIGNED_ROWS = 64
+
+
+@dataclass(frozen=True)
+class Layer:
+    sums: Sums
+
+    @property
+    def columns(self) -> int:
+        return len(self.sums["in_sum2"])
+
+    @property
+    def importance(self) -> Tensor:
+        return self.sums["in_sum2"] / self.sums["counts"]
+
+    @property
+    def hessian(self) -> Hessian | None:
+        if "sketch" not in self.sums:
+            return None
+        return Hessian(self.sums["blocks"], self.sums["sketch"], float(self.sums["counts"]))
+
+    @property
+    def sensitivity(self) -> float | None:
+        """The output's relative squared error, for an error in each row of that row's squared norm."""
+        if "effect" not in self.sums or "noise" not in self.sums:
+            return None
+        (effect, probes), (noise, tokens) = self.sums["effect"].tolist(), self.sums["noise"].tolist()
+        return effect * tokens / (probes * noise) if probes * noise else None
+
+    def signature(self) -> Tensor | None:
+        return self.sums.get("signature")
+
+    def __add__(self, other: "Layer") -> "Layer":
+        ours, theirs = self.sums, other.sums
+        total = ours | theirs | {leaf: ours[leaf] + theirs[leaf] for leaf in ours.keys() & theirs.keys()}
+        if ("sketch" in ours) != ("sketch" in theirs):  # an imatrix has none, and they must cover the same inputs
+            return Layer(total | (ours if "sketch" in ours else theirs))
+        return Layer(total)
+
+
+@dataclass(frozen=True)
+class Calibration:
+    name: str
+    layers: dict[str, Layer]  # by the weight's name
+    runs: int = 1
+
+
+def signature(rows: Tensor) -> Tensor:
+    """Of a weight's first rows. Its direction survives quantizing, LoRAs and fine-tuning, but not training anew."""
+    return rows[:SIGNED_ROWS].float() @ signs(rows.shape[1])
+
+
+def shared(layers: dict[str, Layer]) -> dict[str, Layer]:
+    """Layers that saw the same inputs, such as q, k and v, hold the same large tensors."""
+    firsts: dict[bytes, Sums] = {}
+    result = {}
+    for name, layer in layers.items():
+        first = firsts.setdefault(layer.sums["in_sum2"].numpy().tobytes(), layer.sums)
+        large = {leaf: first[leaf] for leaf in ("blocks", "sketch") if leaf in first and leaf in layer.sums}
+        same = all(torch.equal(tensor, layer.sums[leaf]) for leaf, tensor in large.items())
+        result[name] = Layer(layer.sums | large) if same else layer
+    return result

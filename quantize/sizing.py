@@ -1,0 +1,106 @@
+"""Gives each tensor the type that makes the model's predicted error least, within a size."""
+
+import contextlib
+import math
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from comfy_nibble.kernels import routes
+from comfy_nibble.kernels.encode import ENCODABLE, UnencodableError, encode, hessian
+from comfy_nibble.kernels.formats import Packed
+from comfy_nibble.quantize import families, plans, sources
+from comfy_nibble.quantize.calibration.sums import Layer
+from comfy_nibble.quantize.plans import Step
+from comfy_nibble.quantize.sources import Weight
+
+TYPES = "Q2_K", "Q3_K", "IQ4_XS", "Q4_K", "Q5_K", "Q6_K", "Q8_0"
+
+_PLACES, _ROWS = 8, 8  # the rows on which each type is tried
+_RESOLUTION = 2e-4  # of the sizes that the search tells apart
+# How much the same relative error costs, where nothing was measured.
+_PRIOR = {"value": 2.0, "qkv": 2.0, "down": 1.5}
+
+
+def predicted_errors(
+    choices: Mapping[Weight, Sequence[Step]], layers: Mapping[Weight, Layer], tick: Callable[[int, int], object]
+) -> dict[Weight, list[float]]:
+    """What each choice adds to the output's squared error. Infinite if the type cannot hold the weight."""
+    guessed, measured = {}, {}
+    for done, (weight, steps) in enumerate(choices.items()):
+        tick(done, len(choices))
+        rows, layer = _sample(weight), layers.get(weight)
+        cost = layer.importance if layer else torch.ones(rows.shape[1])
+        signal = float(rows.square().sum(0) @ cost.double())
+        if layer and layer.hessian:
+            cost = torch.cat([chunk.cost for chunk in hessian.factorized(layer.hessian)])
+        errors = np.array([_error(rows, step, cost) for step in steps])
+        guessed[weight] = errors * _prior(weight) / (signal or 1)
+        if layer and layer.sensitivity is not None:
+            measured[weight] = errors * (layer.sensitivity or 1e-30) / (float(rows.square().sum()) or 1)
+    ratios = [m[0] / guessed[weight][0] for weight, m in measured.items() if 0 < guessed[weight][0] < math.inf]
+    scale = statistics.median(ratios) if ratios else 1.0
+    # A layer that the prompts hardly used may matter to others, so the guess always counts for a little.
+    return {
+        w: (measured[w] + guess * scale / 50 if w in measured else guess * scale).tolist()
+        for w, guess in guessed.items()
+    }
+
+
+def _sample(weight: Weight) -> Tensor:
+    values, step = weight.read(), max(_ROWS, weight.shape[0] // _PLACES)
+    if tuple(values.shape) != weight.shape:  # a patch resizes it
+        values = weight.values()
+    starts = range(0, weight.shape[0], step)
+    return torch.cat([part for start in starts for part in sources.slabs(values[start : start + _ROWS])]).double()
+
+
+def _error(rows: Tensor, step: Step, cost: Tensor) -> float:
+    if step.outcome != plans.QUANTIZED:
+        return 0.0
+    with contextlib.suppress(UnencodableError):
+        fmt = ENCODABLE[step.type]
+        squares = (routes.decode(Packed(fmt, encode(rows.float(), fmt, cost)), torch.float32) - rows).square()
+        if squares.sum() <= rows.square().sum() / 4:  # or the values are too small for the type's scales
+            return float(squares.sum(0) @ cost.double())
+    return math.inf
+
+
+def _prior(weight: Weight) -> float:
+    roles = (factor for role, factor in _PRIOR.items() if families.ROLES[role].search(weight.name))
+    return max(roles, default=1.0)
+
+
+class Frontier:
+    """For every size, the best choice of one option for each tensor: a knapsack, solved for all sizes at once.
+
+    It is built with no target in mind, so a larger target cannot get a worse choice.
+    """
+
+    def __init__(self, options: Sequence[Sequence[tuple[int, float]]], fixed: int) -> None:
+        """Each tensor's options are (size, error). `fixed` is the size of everything else."""
+        sizes, errors = np.array([fixed]), np.zeros(1)
+        later = sum(min(size for size, _ in choices) for choices in options)
+        self._trail = []
+        for choices in options:
+            more, worse = (np.array(column) for column in zip(*choices, strict=True))
+            later -= more.min()
+            sizes, errors = (sizes[:, None] + more).ravel(), (errors[:, None] + worse).ravel()
+            kept = np.lexsort((errors, sizes))
+            kept = kept[np.diff(np.minimum.accumulate(errors[kept]), prepend=np.inf) < 0]
+            classes = np.ceil(np.log((sizes[kept] + later) / (sizes[kept[0]] + later)) / _RESOLUTION)
+            kept = kept[np.diff(classes, append=np.inf) > 0]
+            sizes, errors = sizes[kept], errors[kept]
+            self._trail.append((kept, len(choices)))
+        self.sizes, self.errors = sizes, errors
+
+    def within(self, size: int) -> list[int]:
+        """Each tensor's option. `size` is at least `sizes[0]`."""
+        state, picks = int(np.searchsorted(self.sizes, size, "right")) - 1, []
+        for kept, count in reversed(self._trail):
+            state, pick = divmod(int(kept[state]), count)
+            picks.append(pick)
+        return picks[::-1]

@@ -1,0 +1,100 @@
+"""A plan that uses a calibration, and that meets a size. Needs no ComfyUI."""
+
+import math
+from dataclasses import replace
+
+import torch
+
+from comfy_nibble.errors import NibbleError
+from comfy_nibble.kernels.encode.search import EFFORTS
+from comfy_nibble.quantize import convert, plans, presets, sizing
+from comfy_nibble.quantize.calibration import matching
+from comfy_nibble.quantize.calibration.sums import Calibration, Layer
+from comfy_nibble.quantize.encoding import Progress
+from comfy_nibble.quantize.plans import Plan, Step
+from comfy_nibble.quantize.presets import GGUF, Preset
+from comfy_nibble.quantize.recipes import Recipe
+from comfy_nibble.quantize.sources import Source, Weight
+
+
+def preset_for(preset: Preset, recipe: Recipe | None) -> Preset:
+    """With a size, the preset chooses no types, so the file is named for the size instead."""
+    if not recipe or not recipe.size:
+        return preset
+    if preset.container != GGUF:
+        raise NibbleError(f"A size target mixes GGUF types, and {preset.name} is not one. Choose a GGUF preset.")
+    name = f"{recipe.size / 1e9:.4g}GB" if recipe.size >= 1e9 else f"{recipe.size / 1e6:.4g}MB"
+    return Preset(name, sizing.TYPES[0], preset.file_type)
+
+
+def make(
+    source: Source,
+    preset: Preset,
+    recipe: Recipe | None = None,
+    container: str | None = None,
+    calibration: Calibration | None = None,
+    progress: Progress = lambda *_: None,
+    device: torch.device | None = None,
+) -> Plan:
+    """`plans.make`, and then what the calibration and the recipe's size add. Error feedback runs on `device`."""
+    plan = plans.make(source, preset_for(preset, recipe), recipe, container)
+    layers = matching.for_source(calibration, source) if calibration else {}
+    plan = replace(plan, calibration=calibration.name if calibration else None)
+    if device and device.type in ("cuda", "xpu"):  # the others may lack an operation that it uses
+        plan = replace(plan, device=device)
+    if plan.recipe.size:
+        plan = _sized(plan, layers, progress)
+    if not calibration:
+        return plan
+    encoded = [step for step in plan.steps if step.type in EFFORTS and not step.copies]
+    used = {step.weight: layers[step.weight] for step in encoded if step.weight in layers}
+    steps = [
+        replace(step, importance=layer.importance, hessian=layer.hessian) if (layer := used.get(step.weight)) else step
+        for step in plan.steps
+    ]
+    how = "error feedback" if any(layer.hessian for layer in used.values()) else "importance"
+    note = f"Calibrated with {calibration.name!r}: {how} on {len(used)} of {len(encoded)} tensors."
+    if not encoded:
+        note = "The calibration was not used: it only helps the quantized GGUF types."
+    return _noted(replace(plan, steps=steps), note)
+
+
+def _noted(plan: Plan, note: str) -> Plan:
+    return replace(plan, source=replace(plan.source, notes=(*plan.source.notes, note)))
+
+
+def _sized(plan: Plan, layers: dict[Weight, Layer], progress: Progress) -> Plan:
+    if plan.container == presets.SAFETENSORS:
+        raise NibbleError("A size target makes a GGUF file. End the output's name in .gguf.")
+    target, choices = plan.recipe.size, plans.alternatives(plan, sizing.TYPES)
+    fixed = convert.header_size(plan) + sum(_room(step) for step in plan.steps if step.weight not in choices)
+    _require_room(plan, fixed + sum(min(map(_room, steps)) for steps in choices.values()))
+    errors = sizing.predicted_errors(choices, layers, progress)
+    frontier = sizing.Frontier([list(zip(map(_room, choices[w]), errors[w], strict=True)) for w in choices], fixed)
+    _require_room(plan, int(frontier.sizes[0]))
+    chosen = {weight: choices[weight][pick] for weight, pick in zip(choices, frontier.within(target), strict=True)}
+    plan = replace(plan, steps=[chosen.get(step.weight, step) for step in plan.steps])
+    # `general.file_type` has no value for a free mix, so it names the plain preset that is nearest in size.
+    bits = sum(8 * step.size for step in chosen.values()) / max(1, sum(weight.numel for weight in chosen))
+    nearest = min((p for p in presets.presets().values() if p.file_type), key=lambda p: abs(plans.bits(p.type) - bits))
+    plan = replace(plan, preset=replace(plan.preset, file_type=nearest.file_type))
+    measured = any(layer.sensitivity is not None for layer in layers.values())
+    size = fixed + sum(map(_room, chosen.values()))
+    note = f"Size: {size:,} of {target:,} bytes, with types chosen by {'measured' if measured else 'estimated'} effect."
+    return _noted(plan, note + " A larger file, up to the target, would be no better." * (size < 0.99 * target))
+
+
+def _room(step: Step) -> int:
+    return step.size + -step.size % 32
+
+
+def _require_room(plan: Plan, smallest: int) -> None:
+    if plan.recipe.size < smallest:
+        unit = 10 ** (len(str(smallest)) - 3)
+        enough = math.ceil((smallest + 64) / unit) * unit  # the header holds the target's name, so it can grow
+        raise NibbleError(
+            f"{plan.source.name} cannot be made as small as {plan.preset.name}. "
+            f"The smallest possible size is {enough / 1e9:.9f}".rstrip("0").rstrip(".")
+            + f" GB ({enough:,} bytes)."
+            + (" Raise the target, or remove rules." if plan.recipe.rules else " Raise the target.")
+        )
