@@ -4,6 +4,8 @@ import importlib.util
 import sys
 from typing import Any
 
+WEB_DIRECTORY = "web"
+
 if "comfy_nibble" not in sys.modules:
     _spec = importlib.util.spec_from_file_location("comfy_nibble", __file__)
     assert _spec and _spec.loader

@@ -65,6 +65,14 @@ def describe(file: ModelFile, verify: bool = False) -> Report:
     }
 
 
+def bytes_by_layer(report: Report) -> dict[str, Counter[str]]:
+    """Each layer's bytes by type, summed over the blocks."""
+    layers = defaultdict[str, Counter[str]](Counter)
+    for row in report["tensors"]:
+        layers[_BLOCK_NUMBER.sub("*", row["name"])][row["type"]] += row["bytes"]
+    return layers
+
+
 def _faults_in_data(file: ModelFile) -> list[str]:
     try:
         checks.refuse_unfinished(file, thorough=True)

@@ -1,8 +1,9 @@
 """The pack's nodes: a schema and one call each."""
 
 from comfy_api.latest import ComfyExtension, io
+from server import PromptServer
 
-from comfy_nibble.nodes import components, loaders, quantize
+from comfy_nibble.nodes import calibrate, components, inspect, loaders, migration, parallel, quantize, routes
 
 NODES = [
     loaders.LoadModel,
@@ -14,9 +15,19 @@ NODES = [
     quantize.SaveModel,
     quantize.QuantizeFile,
     quantize.Recipe,
+    calibrate.Calibrate,
+    calibrate.LoadCalibration,
+    calibrate.Compare,
+    parallel.Parallel,
+    inspect.Inspect,
 ]
 
 
 class Extension(ComfyExtension):
+    async def on_load(self) -> None:
+        if hasattr(PromptServer, "instance"):  # a script may load the nodes without a server
+            routes.register()
+            await migration.register()
+
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
         return list(NODES)

@@ -4,6 +4,7 @@ from typing import Any
 
 import comfy.sd
 import folder_paths
+import nodes
 import torch
 from comfy_api.latest import io
 
@@ -123,18 +124,26 @@ class LoadVAE(io.ComfyNode):
             category=CATEGORY,
             description="Loads a GGUF or safetensors VAE. Quantized weights are decoded once, as it loads.",
             search_aliases=["gguf"],
-            inputs=[_file_input("vae_name", "vae")],
+            inputs=[
+                io.Combo.Input(
+                    "vae_name",
+                    options=[*folders.names("vae"), *folders.vaes_of_comfyui()],
+                    tooltip="A file in models/vae, or anything else that ComfyUI's own VAE loader offers.",
+                )
+            ],
             outputs=[io.Vae.Output()],
         )
 
     @classmethod
     def fingerprint_inputs(cls, vae_name: str) -> Any:
-        return fingerprint(folders.path("vae", vae_name))
+        return vae_name in folders.vaes_of_comfyui() or fingerprint(folders.path("vae", vae_name))
 
     @classmethod
     def execute(cls, vae_name: str) -> io.NodeOutput:
         from comfy_nibble.loaders.vae import load_vae
 
+        if vae_name in folders.vaes_of_comfyui():  # other packs' loaders, which this one replaces, offer them
+            return io.NodeOutput(*nodes.VAELoader().load_vae(vae_name))
         return io.NodeOutput(load_vae(folders.path("vae", vae_name)))
 
 

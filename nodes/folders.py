@@ -3,8 +3,12 @@
 from pathlib import Path
 
 import folder_paths
+import nodes
 
+from comfy_nibble.errors import NibbleError
 from comfy_nibble.loaders.files import CONTAINERS
+
+MODEL_FOLDERS = "diffusion_models", "text_encoders", "checkpoints", "controlnet", "vae", "loras"
 
 
 def _key(folder: str) -> str:
@@ -23,3 +27,22 @@ def names(folder: str) -> list[str]:
 
 def path(folder: str, name: str) -> Path:
     return Path(folder_paths.get_full_path_or_raise(_key(folder), name))
+
+
+def names_in(*folders: str) -> list[str]:
+    """As "folder/name", for an input that takes a file from any of them."""
+    return [f"{folder}/{name}" for folder in folders for name in names(folder)]
+
+
+def split(source: str) -> tuple[str, str]:
+    """The folder and the name in a choice from `names_in`."""
+    folder, _, name = source.partition("/")
+    if folder not in MODEL_FOLDERS:
+        raise NibbleError(f"{source!r} is not in one of {', '.join(MODEL_FOLDERS)}. Choose a file from the list.")
+    return folder, name
+
+
+def vaes_of_comfyui() -> list[str]:
+    """What only ComfyUI's own VAE loader lists: the tiny autoencoders, and PyTorch's files."""
+    ours = set(names("vae"))
+    return [name for name in nodes.VAELoader.INPUT_TYPES()["required"]["vae_name"][0] if name not in ours]

@@ -1,5 +1,7 @@
 """Fixtures for one real ComfyUI server on loopback, with the pack in custom_nodes, that all tests share."""
 
+import contextlib
+import shutil
 import socket
 import subprocess
 import sys
@@ -11,6 +13,7 @@ import requests
 from comfy_nibble.commands import comfyui
 
 PATIENCE = 300  # seconds
+FOLDER = "ComfyUI-Nibble 0.1 (copy)"  # a name under which ComfyUI alone serves none of our files
 
 
 def wait_for(attempt):
@@ -21,23 +24,15 @@ def wait_for(attempt):
     return result
 
 
-@pytest.fixture(scope="session")
-def base(tmp_path_factory):
-    """The server's base directory. Its extra model paths add elsewhere/flux to the diffusion models."""
-    base = tmp_path_factory.mktemp("comfyui")
-    (base / "custom_nodes").mkdir()
-    (base / "custom_nodes" / "ComfyUI-Nibble").symlink_to(comfyui.PACK, target_is_directory=True)
-    (base / "paths.yaml").write_text("other:\n  base_path: elsewhere\n  diffusion_models: flux\n")
-    return base
-
-
-@pytest.fixture(scope="session")
-def call(base):
-    """`call(route)` gets and `call(route, body)` posts; both return the reply's JSON."""
+@contextlib.contextmanager
+def serving(base, *more_flags, folder=FOLDER):
+    """Gives `call`: `call(route)` gets and `call(route, body)` posts, both for JSON. `call.url` is the server's."""
+    (base / "custom_nodes").mkdir(exist_ok=True)
+    (base / "custom_nodes" / folder).symlink_to(comfyui.PACK, target_is_directory=True)
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     flags = ["--cpu", "--listen=127.0.0.1", f"--port={port}", "--disable-api-nodes", f"--base-directory={base}"]
-    flags += ["--database-url=sqlite:///:memory:", f"--extra-model-paths-config={base / 'paths.yaml'}"]
+    flags += ["--database-url=sqlite:///:memory:", *more_flags]
     log = base / "server.log"
     with log.open("wb") as output, requests.Session() as session:
         session.trust_env = False  # no proxy
@@ -48,14 +43,43 @@ def call(base):
             return b"To see the GUI go to" in log.read_bytes()
 
         def call(route, body=None):
-            url = f"http://127.0.0.1:{port}{route}"
-            reply = session.request("POST" if body else "GET", url, json=body, timeout=PATIENCE)
+            reply = session.request("POST" if body else "GET", call.url + route, json=body, timeout=PATIENCE)
             assert reply.ok, reply.text
             return reply.json()
 
+        call.url, call.session = f"http://127.0.0.1:{port}", session
         try:
             wait_for(is_listening)
             yield call
         finally:
             server.kill()
             server.wait()
+
+
+def finished(call, workflow):
+    """The history of a workflow that was accepted whole and has ended."""
+    reply = call("/prompt", {"prompt": workflow})
+    assert reply["node_errors"] == {}
+    return wait_for(lambda: call(f"/history/{reply['prompt_id']}"))[reply["prompt_id"]]
+
+
+def outputs(call, workflow):
+    history = finished(call, workflow)
+    assert history["status"]["completed"], history["status"]["messages"][-1]
+    return history["outputs"]
+
+
+@pytest.fixture(scope="session")
+def base(tmp_path_factory):
+    """The server's base directory. Its extra model paths add elsewhere/flux to the diffusion models."""
+    base = tmp_path_factory.mktemp("comfyui")
+    (base / "custom_nodes").mkdir()
+    shutil.copy(comfyui.PACK / "tests" / "other_pack.py", base / "custom_nodes")
+    (base / "paths.yaml").write_text("other:\n  base_path: elsewhere\n  diffusion_models: flux\n")
+    return base
+
+
+@pytest.fixture(scope="session")
+def call(base):
+    with serving(base, f"--extra-model-paths-config={base / 'paths.yaml'}") as call:
+        yield call

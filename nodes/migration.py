@@ -1,0 +1,78 @@
+"""Workflows that were made for other GGUF packs, or on another system, run on our nodes."""
+
+import functools
+from typing import Any, NamedTuple
+
+import nodes
+from comfy_api.latest import ComfyAPI, io
+from server import PromptServer
+
+
+class OldLoader(NamedTuple):
+    new_id: str
+    inputs: dict[str, str]  # its widgets in their order, each with our name for it
+    defaults: tuple[tuple[str, str], ...] = ()  # by our names: what it used where it had no widget
+
+
+def _text(count: int, default_type: str = "stable_diffusion") -> OldLoader:
+    names = {f"clip_name{n if count > 1 else ''}": f"name{n}" for n in range(1, count + 1)}
+    # Only some of the packs have a `type` for three or four files, or a `device`, but all put them last.
+    return OldLoader("NibbleLoadTextEncoder", names | {"type": "type", "device": "device"}, (("type", default_type),))
+
+
+_CITY96 = {
+    "UnetLoaderGGUF": OldLoader("NibbleLoadModel", {"unet_name": "model_name"}),
+    "CLIPLoaderGGUF": _text(1),
+    "DualCLIPLoaderGGUF": _text(2),
+    "TripleCLIPLoaderGGUF": _text(3, "sd3"),
+    "QuadrupleCLIPLoaderGGUF": _text(4),
+}
+_VAE = OldLoader("NibbleLoadVAE", {"vae_name": "vae_name"})
+OLD_LOADERS = {
+    **_CITY96,
+    "UnetLoaderGGUFAdvanced": _CITY96["UnetLoaderGGUF"],
+    # molbal's fork
+    **{f"{name}DynamicVRAM": loader for name, loader in _CITY96.items()},
+    "VAELoaderGGUF": _VAE,
+    # calcuis' gguf
+    **dict.fromkeys(("LoaderGGUF", "LoaderGGUFAdvanced"), OldLoader("NibbleLoadModel", {"gguf_name": "model_name"})),
+    "ClipLoaderGGUF": _text(1),
+    "DualClipLoaderGGUF": _text(2),
+    "TripleClipLoaderGGUF": _text(3, "sd3"),
+    "QuadrupleClipLoaderGGUF": _text(4, "hunyuan_video"),
+    "VaeGGUF": _VAE,
+}
+
+
+async def register() -> None:
+    """ComfyUI serves the replacements to the page, where web/migration.js applies them to editor workflows."""
+    for old_id, loader in OLD_LOADERS.items():
+        mapping = [{"new_id": name, "set_value": value} for name, value in loader.defaults]
+        mapping += [{"new_id": new, "old_id": old} for old, new in loader.inputs.items()]
+        replacement = io.NodeReplace(
+            loader.new_id, old_id, list(loader.inputs), mapping, [{"new_idx": 0, "old_idx": 0}]
+        )
+        await ComfyAPI().node_replacement.register(replacement)
+    PromptServer.instance.add_on_prompt_handler(migrated)
+
+
+def migrated(request: Any) -> Any:
+    """The body of a POST /prompt. ComfyUI's own replacing fails on a node that lacks `_meta` or an optional input."""
+    schema_of = functools.cache(lambda kind: nodes.NODE_CLASS_MAPPINGS[kind].INPUT_TYPES())
+    for node in request.get("prompt", {}).values():
+        kind, inputs = node.get("class_type", ""), node.get("inputs", {})
+        if kind in OLD_LOADERS and kind not in nodes.NODE_CLASS_MAPPINGS:
+            kind, names, defaults = OLD_LOADERS[kind]
+            inputs = dict(defaults) | {new: inputs[old] for old, new in names.items() if old in inputs}
+            node.update(class_type=kind, inputs=inputs)
+        if kind.startswith("Nibble") and kind in nodes.NODE_CLASS_MAPPINGS:
+            for name, (_, details) in (schema_of(kind)["required"] | schema_of(kind).get("optional", {})).items():
+                if isinstance(inputs.get(name), str):
+                    inputs[name] = _respelled(inputs[name], details.get("options", ()))
+    return request
+
+
+def _respelled(value: str, options: list[str]) -> str:
+    """The one choice that differs from `value` only as Windows allows: in letter case, or in its slashes."""
+    alike = [option for option in options if option.lower().replace("\\", "/") == value.lower().replace("\\", "/")]
+    return alike[0] if len(alike) == 1 else value

@@ -1,0 +1,115 @@
+"""What a node shows before anything runs: what its files are, whether they fit, and what quantizing would give."""
+
+import contextlib
+import functools
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import comfy.model_management
+import torch
+
+from comfy_nibble.errors import NibbleError
+from comfy_nibble.loaders import dialects, kinds, report
+from comfy_nibble.loaders.files import fingerprint, open_model_file
+from comfy_nibble.loaders.stored import ModelFile
+from comfy_nibble.nodes import folders
+from comfy_nibble.quantize import families, plans, presets, recipes, sources
+from comfy_nibble.quantize.disk import as_size
+
+# The inputs that name a model's files, in our loaders and in ComfyUI's, with their folders.
+_FOLDERS = {
+    **dict.fromkeys(("model_name", "unet_name", "add_on"), "diffusion_models"),
+    **dict.fromkeys(("name1", "name2", "name3", "name4"), "text_encoders"),
+    "ckpt_name": "checkpoints",
+    "vae_name": "vae",
+    "control_net_name": "controlnet",
+}
+
+
+class Facts(NamedTuple):
+    line: str
+    size: int
+    kind: kinds.Kind
+
+
+def summary(inputs: dict[str, str]) -> list[str]:
+    """`inputs` are a node's values, with those of the loader and the recipe that it is linked to."""
+    chosen = [(folder, inputs[key]) for key, folder in _FOLDERS.items() if inputs.get(key, "none") != "none"]
+    if "source" in inputs:
+        chosen = [folders.split(inputs["source"])]
+    if "vae_name" in inputs and inputs["vae_name"] in folders.vaes_of_comfyui():
+        return ["Loaded by ComfyUI's own VAE loader"]
+    chain = tuple(inputs[key] for key in ("quantize", "preset") if inputs.get(key, "none") != "none")
+    lines, total = [], 0
+    for folder, name in chosen:
+        if name not in folders.names(folder):  # so that nothing outside the model folders is ever opened
+            raise NibbleError(f"{name} is not in models/{folder}. Put it there and press R, or choose another file.")
+        path = folders.path(folder, name)
+        line, size, kind = _facts(path, fingerprint(path))
+        lines.append(line)
+        if kind.folder not in (None, folder) and kind is not kinds.CHECKPOINT and "source" not in inputs:
+            raise NibbleError(f"{name} is a {kind.name}. {kind.advice}")
+        if chain:
+            planned = _planned_size(path, fingerprint(path), chain, inputs.get("rules", ""))
+            lines.append(f"As {chain[-1]}: about {as_size(planned)}" if planned else f"As {chain[-1]}: no smaller")
+            size = planned or size
+        total += size
+    if float(inputs.get("target_size_gb", 0)) and lines:
+        total = int(float(inputs["target_size_gb"]) * 1e9)
+        lines[-1] = f"To the recipe's size: at most {as_size(total)}"
+    device = torch.device("cpu") if inputs.get("device") == "cpu" else comfy.model_management.get_torch_device()
+    return [*lines, fit(total, device)] if lines else []
+
+
+def fit(size: int, device: torch.device) -> str:
+    """Of the weights alone, beside the room that ComfyUI keeps for any run."""
+    memory, room = (
+        comfy.model_management.get_total_memory(device),
+        comfy.model_management.maximum_vram_for_weights(device),
+    )
+    if device.type == "cpu":
+        return f"Runs on the CPU; {'fits in' if size <= room else 'too large for'} {memory / 2**30:.0f} GB of RAM"
+    if size <= room:
+        return f"Fits this GPU ({memory / 2**30:.0f} GB)"
+    rest = "" if device.type == "mps" else f": {as_size(size - max(room, 0))} will stream from RAM"
+    return f"Too large for this GPU ({memory / 2**30:.0f} GB){rest}"
+
+
+@functools.lru_cache(maxsize=256)
+def _facts(path: Path, _fingerprint: Any) -> Facts:
+    file = open_model_file(path)
+    found, kind = report.describe(file), kinds.kind_of(file)
+    if found["problems"]:
+        raise NibbleError(found["problems"][0])
+    size = found["memory"]["weights"]
+    bits = [f"{found['bits_per_weight']:.1f} bits"] if found["bits_per_weight"] else []
+    return Facts(" · ".join([_family(file, kind), _main_types(found["types"], size), *bits, as_size(size)]), size, kind)
+
+
+def _family(file: ModelFile, kind: kinds.Kind) -> str:
+    if kind is kinds.TEXT_ENCODER:
+        family = families.family_of(file.tensors, families.TEXT)
+    elif kind in (kinds.DIFFUSION_MODEL, kinds.CHECKPOINT, kinds.ADD_ON):
+        family = families.family_of(dialects.diffusion_tensors(file), families.DIFFUSION)
+    else:
+        return kind.name
+    is_vague = not family.sign or family.name == "language model"
+    return (is_vague and file.strings.get("general.architecture", "")[:32]) or (
+        family.name if family.sign else kind.name
+    )
+
+
+def _main_types(types: list[dict[str, Any]], size: int) -> str:
+    """`types` has the largest first."""
+    return " + ".join(row["type"] for place, row in enumerate(types[:3]) if not place or row["bytes"] > size / 8)
+
+
+@functools.lru_cache(maxsize=256)
+def _planned_size(path: Path, _fingerprint: Any, chain: tuple[str, ...], rules: str) -> int:
+    """After each of the presets in turn, the last with the rules. 0 if they would change nothing."""
+    source, sizes = sources.of_file(open_model_file(path)), []
+    for number, preset in enumerate(chain, 1):
+        with contextlib.suppress(plans.NothingToQuantizeError):
+            recipe = recipes.parse(rules if number == len(chain) else "")
+            sizes.append([step.size for step in plans.make(source, presets.preset_named(preset), recipe).steps])
+    return sum(map(min, zip(*sizes, strict=True)))  # a tensor that is already smaller is left alone

@@ -1,0 +1,98 @@
+// A text panel on our nodes: what the chosen file is and what quantizing will give, then the run's report.
+import { api } from "../../scripts/api.js";
+import { app } from "../../scripts/app.js";
+
+// The panel's least height in lines, for the nodes that have one. It takes any room that the node has beyond that.
+const LINES = {
+  NibbleLoadModel: 3,
+  NibbleLoadTextEncoder: 5,
+  NibbleLoadCheckpoint: 3,
+  NibbleLoadVAE: 2,
+  NibbleLoadControlNet: 3,
+  NibbleQuantizeModel: 11,
+  NibbleSaveModel: 11,
+  NibbleQuantizeFile: 11,
+  NibbleCalibrate: 4,
+  NibbleCompare: 9,
+  NibbleInspect: 12,
+};
+const STYLE = `box-sizing: border-box; overflow: auto; padding: 3px 6px; border-radius: 6px; font: 10px/13px monospace;
+  background: var(--comfy-input-bg); overflow-wrap: anywhere; user-select: text; scrollbar-width: thin`;
+const panels = new WeakMap();
+
+function show(node, { text, problem }) {
+  const { element } = panels.get(node);
+  element.textContent = problem ?? text ?? ""; // never HTML: a file's names and metadata are in here
+  element.style.color = problem ? "var(--error-text)" : "var(--input-text)";
+  element.style.whiteSpace = !problem && node.comfyClass === "NibbleInspect" ? "pre" : "pre-wrap"; // it has tables
+}
+
+function source(node, name) {
+  const slot = node.findInputSlot(name);
+  let found = slot < 0 ? null : node.getInputNode(slot);
+  for (let hops = 0; found?.type === "Reroute" && hops < 99; hops++) found = found.getInputNode(0);
+  return found;
+}
+
+// A linked input's value is not known before the run, unless a primitive node has written it into the widget.
+function values(node) {
+  const isKnown = ({ name }) => node.inputs[node.findInputSlot(name)]?.link == null || source(node, name)?.applyToGraph;
+  const widgets = (node?.widgets ?? []).filter((widget) => widget.serialize !== false && isKnown(widget));
+  return Object.fromEntries(widgets.map(({ name, value }) => [name, value]));
+}
+
+// The node's values, with its recipe's and the file that its model comes from.
+function question(node) {
+  const own = values(node);
+  if (!("preset" in own)) return own;
+  const chain = new Set([node]);
+  for (const link of chain) chain.add(source(link, "model") ?? link);
+  const { model_name, unet_name, ckpt_name, quantize } = values([...chain].at(-1));
+  return { model_name, unet_name, ckpt_name, quantize, ...values(source(node, "recipe")), ...own };
+}
+
+async function refresh(node, again = false) {
+  const panel = panels.get(node);
+  const body = panel && node.graph && JSON.stringify(question(node));
+  if (!body || (body === panel.asked && !again)) return;
+  const request = api.fetchApi("/nibble/summary", { method: "POST", body });
+  Object.assign(panel, { asked: body, request });
+  const answer = await request.then((reply) => reply.json()).catch(() => ({}));
+  if (panel.request === request) show(node, answer); // unless a newer answer or a report has come first
+}
+
+// It stays until one of the node's inputs changes.
+function showReport(node, output) {
+  if (!panels.has(node) || !output?.text) return;
+  Object.assign(panels.get(node), { asked: JSON.stringify(question(node)), request: null });
+  show(node, { text: output.text.join("\n") });
+}
+
+function allNodes() {
+  return [app.rootGraph, ...app.rootGraph.subgraphs.values()].flatMap((graph) => graph.nodes);
+}
+
+app.registerExtension({
+  name: "Nibble.Panel",
+  setup: () => api.addEventListener("graphChanged", () => allNodes().forEach((node) => refresh(node))),
+  refreshComboInNodes: () => allNodes().forEach((node) => refresh(node, true)),
+  onNodeOutputsUpdated(outputs) {
+    if (app.isGraphReady) for (const node of app.rootGraph.nodes) showReport(node, outputs[node.id]);
+  },
+  nodeCreated(node) {
+    const lines = LINES[node.comfyClass];
+    if (!lines) return;
+    const element = Object.assign(document.createElement("div"), { className: "nibble-panel", style: STYLE });
+    const options = { serialize: false, hideInPanel: true, margin: 10, getMinHeight: () => 13 * lines + 28 };
+    node.addDOMWidget("summary", "nibble", element, options).serialize = false;
+    panels.set(node, { element });
+    node.setSize([lines > 5 ? 440 : 340, node.computeSize()[1]]);
+
+    const { onExecuted } = node;
+    node.onExecuted = function (output) {
+      onExecuted?.call(this, output);
+      showReport(node, output);
+    };
+    setTimeout(() => refresh(node)); // by then it is in its graph, with its saved values
+  },
+});
