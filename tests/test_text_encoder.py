@@ -203,6 +203,14 @@ def test_a_prompt_with_an_image_says_why_the_tower_is_absent(tmp_path):
         clip.encode_from_tokens(tokens)
 
 
+def test_an_absent_tower_never_takes_memory(monkeypatch):
+    """On a CPU, ComfyUI would fill its layers with zeros before we could remove them."""
+    filled_in = []
+    monkeypatch.setattr(comfy.ops.disable_weight_init, "_zero_init_parameter", lambda *layer: filled_in.append(layer))
+    assert_same(hidden(load("qwen2vl", mmproj=None)), reference("qwen2vl")["hidden"])
+    assert not filled_in
+
+
 def test_early_towers_have_their_feed_forward_names_exchanged():
     tower, encoder = open_model_file(path("mmproj-gemma3")), open_model_file(path("gemma3"))
     expected = towers.read(tower, encoder, type(next(iter(tower.tensors.values()))).raw)

@@ -21,7 +21,9 @@ class TextLoading(Tracking):
     def text_options(self) -> dict[str, Any]:
         """Encoders compute in float32. Any other dtype would only round a GGUF's norms, and decode its blocks."""
         has_blocks = any(file.container == "GGUF" for file in self._files)
-        return self.options(text_encoder=True) | ({"dtype": torch.float32} if has_blocks else {})
+        # A string equals no torch.device, so ComfyUI does not load the CLIP at once and fill absent parts with zeros.
+        options = self.options(text_encoder=True) | {"initial_device": "cpu"}
+        return options | ({"dtype": torch.float32} if has_blocks else {})
 
     def adapted(self, module: Any, key: str, tensor: Tensor) -> Tensor:
         """ComfyUI has one size of vocabulary for each class. A table with a few rows more or fewer stays mapped."""
