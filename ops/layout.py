@@ -12,6 +12,7 @@ from comfy_nibble.kernels import routes
 from comfy_nibble.kernels.formats import FORMATS, Format, Packed
 
 LAYOUT = "NibbleGGML"
+SEALED = "is a model's stored weight, whose patches run beside it"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,6 +20,7 @@ class BlockParams(kitchen.BaseLayoutParams):
     qtype: str
     transposed: bool = False
     detached_view: bool = False  # stands for a view that could not share the blocks, so a write would be lost
+    sealed: bool = False  # see ops/sealing.py
 
     def _tensor_fields(self) -> list[str]:
         return []  # the scales are inside the blocks
@@ -34,11 +36,13 @@ class Layout(kitchen.QuantizedLayout):
         from comfy_nibble.kernels.encode import encode
 
         fmt, shape = FORMATS[qtype], tuple(tensor.shape)
-        qdata = encode(tensor.detach().reshape(storage_shape(fmt, shape)), fmt, importance)
+        qdata = encode(reduced(tensor).detach().reshape(storage_shape(fmt, shape)), fmt, reduced(importance))
         return qdata, BlockParams(None, tensor.dtype, shape, qtype)
 
     @classmethod
     def requantize_kwargs(cls, qtensor: Any) -> dict[str, Any]:
+        if qtensor._params.sealed:
+            raise RuntimeError(f"This tensor {SEALED}, so it cannot be quantized again.")
         return {"qtype": qtensor._params.qtype}
 
     @classmethod
@@ -56,6 +60,11 @@ class Layout(kitchen.QuantizedLayout):
 
 
 kitchen.register_layout_class(LAYOUT, Layout)
+
+
+def reduced(tensor: Any) -> Any:
+    """A DTensor's whole value. Quantizing is not linear, so the terms of a `Partial` one must be added first."""
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
 
 def is_ggml(weight: Any) -> bool:

@@ -10,7 +10,7 @@ import torch
 from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor
 
-from comfy_nibble.ops import arranged, ggml, weights
+from comfy_nibble.ops import arranged, ggml, sealing, weights
 from comfy_nibble.ops.weights import parameter
 
 SMALL = 1 << 14  # fewer plain numbers than this are not worth keeping in the file
@@ -44,6 +44,7 @@ class Stored(torch.nn.Module):
     scale_names: tuple[str, ...] = ()
     shares_weight = False  # with another model, which keeps it in RAM wherever ours goes
     streamed = False  # ComfyUI brings the weight to the device on each call
+    sharded = False  # its weight stays in the file, and parallel/ lends it a gathered one for each call
     held = False  # ComfyUI is deciding where layers go; the patcher moves them afterwards
     comfy_force_forward = True  # newer hosts have fused routes that skip `forward`; they suit native formats only
     takes_branches = False
@@ -66,6 +67,11 @@ class Stored(torch.nn.Module):
         return getattr(self.weight, "home", self.weight)
 
     # ---- Loading
+
+    def register_parameter(self, name: str, param: Any) -> None:
+        if isinstance(param, QuantizedTensor):
+            sealing.seal(param)
+        super().register_parameter(name, param)
 
     def keeps(self, weight: Any) -> bool:
         return ggml.is_ggml(arranged.source(weight)) or (weight.dtype in weights.TYPE_OF and weight.numel() >= SMALL)
@@ -162,7 +168,7 @@ class Stored(torch.nn.Module):
         if comfy.model_management.is_device_cpu(device) and self._returns_to(home):
             must_copy = pinnable and weights.file_of(home) is not None
             self.weight = parameter(weights.moved(home, device, copy=True)) if must_copy else home
-        elif weight.device != device:
+        elif weight.device != device and not self.sharded:
             self.weight = parameter(weights.moved(weight, device))
         self._remember(home)
         self.weight.placed = device, pinnable

@@ -12,11 +12,13 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from comfy_nibble.kernels import routes
 from comfy_nibble.kernels.formats import PLAIN, Format
+from comfy_nibble.ops import collectives, copying
 from comfy_nibble.ops.layout import LAYOUT, Layout, has_whole_rows, is_ggml, packed, storage_shape
 
 aten = torch.ops.aten
 Handler = Callable[..., Any]  # returns NotImplemented to leave the operation to the decoded tensor
 _HANDLERS: dict[Any, Handler] = {}
+_FRESH = {"detached_view": False, "sealed": False}  # what new blocks do not inherit
 
 
 class QuantizedTensor(kitchen.QuantizedTensor):
@@ -94,7 +96,7 @@ def _read_only(view: Tensor) -> Any:
     return wrap(numbers, PLAIN[view.dtype], view.shape, view.dtype, detached_view=True)
 
 
-def _refuse_writes(func: Any, args: Any, kwargs: dict[str, Any]) -> None:
+def refuse_writes(func: Any, args: Any, kwargs: dict[str, Any]) -> None:
     given = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
     written = [given.get(a.name) for a in func._schema.arguments if a.alias_info and a.alias_info.is_write]
     if any(isinstance(tensor, kitchen.QuantizedTensor) for tensor in tree_leaves(written)):
@@ -107,9 +109,13 @@ def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             return _run(func, args, kwargs)
     if func in _HANDLERS and (result := _HANDLERS[func](*args, **kwargs)) is not NotImplemented:
         return result
-    _refuse_writes(func, args, kwargs)
-    if not func.is_view:
-        return func(*_dense(args), **_dense(kwargs))
+    if func.namespace == "c10d":
+        return collectives.run(func, args, kwargs)
+    refuse_writes(func, args, kwargs)
+    return decoded_view(func, args, kwargs) if func.is_view else func(*_dense(args), **_dense(kwargs))
+
+
+def decoded_view(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if (result := func.decompose(*args, **kwargs)) is not NotImplemented:  # inference mode leaves this to us
         return result
     return tree_map_only(Tensor, _read_only, func(*_dense(args), **_dense(kwargs)))
@@ -136,7 +142,7 @@ def _alias(weight: Any) -> Any:
 
 @_handles(aten.clone.default)
 def _clone(weight: Any, **_: Any) -> Any:
-    return _changed(weight, weight._qdata.clone(), detached_view=False)
+    return _changed(weight, weight._qdata.clone(), **_FRESH)
 
 
 @_handles(aten._to_copy.default)
@@ -144,7 +150,7 @@ def _to(weight: Any, dtype: Any = None, device: Any = None, non_blocking: bool =
     if not (dtype or weight.dtype).is_floating_point:
         return NotImplemented
     qdata = weight._qdata.to(device, non_blocking=non_blocking, copy=True)
-    return _changed(weight, qdata, orig_dtype=dtype or weight.dtype, detached_view=False)
+    return _changed(weight, qdata, orig_dtype=dtype or weight.dtype, **_FRESH)
 
 
 @_handles(aten.to.dtype)
@@ -161,12 +167,12 @@ def _empty_like(weight: Any, dtype: Any = None, **options: Any) -> Any:
     if not (dtype or weight.dtype).is_floating_point:
         return NotImplemented
     qdata = torch.empty_like(weight._qdata, **options)
-    return _changed(weight, qdata, orig_dtype=dtype or weight.dtype, detached_view=False)
+    return _changed(weight, qdata, orig_dtype=dtype or weight.dtype, **_FRESH)
 
 
 @_handles(aten._pin_memory.default)
 def _pin(weight: Any, *_: Any) -> Any:
-    return _changed(weight, weight._qdata.pin_memory(), detached_view=False)
+    return _changed(weight, weight._qdata.pin_memory(), **_FRESH)
 
 
 @_handles(aten.is_pinned.default)
@@ -174,15 +180,7 @@ def _is_pinned(weight: Any, *_: Any) -> Any:
     return weight._qdata.is_pinned()
 
 
-@_handles(aten.copy_.default)
-def _copy(to: Any, source: Any, non_blocking: bool = False) -> Any:
-    def arrangement(tensor: Any) -> Any:
-        return is_ggml(tensor) and (tensor._params.qtype, tensor._params.transposed, tensor.shape)
-
-    if not is_ggml(to) or to._params.detached_view or arrangement(to) != arrangement(source):
-        return NotImplemented
-    to._qdata.copy_(source._qdata, non_blocking=non_blocking)
-    return to
+_handles(aten.copy_.default)(copying.copy_)
 
 
 @_handles(aten.t.default)
@@ -209,7 +207,8 @@ def _view(weight: Any, shape: Sequence[int]) -> Any:
     if weight._params.transposed:
         return NotImplemented
     shape = torch.empty(weight.shape, device="meta").view(shape).shape
-    return wrap(weight._qdata, packed(weight).format, shape, weight.dtype, weight._params.detached_view)
+    view = wrap(weight._qdata, packed(weight).format, shape, weight.dtype)
+    return _changed(weight, view._qdata, orig_shape=tuple(shape))
 
 
 @_handles(aten.expand.default)

@@ -171,8 +171,6 @@ WRITES = {
     "through a view": lambda w: w.view(-1).mul_(2),
     "through an expansion": lambda w: w.expand(1, N, K).zero_(),
     "through a chunk": lambda w: w.chunk(2, dim=1)[0].zero_(),
-    "copy_ of floats": lambda w: w.copy_(noise(N, K)),
-    "copy_ of another type": lambda w: w.copy_(pair(qtype="Q8_0")[0]),
 }
 
 
