@@ -4,29 +4,46 @@ import argparse
 import importlib
 import io
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from comfy_nibble.errors import NibbleError
 
-# Each is a module in commands/ with `add_arguments(parser)` and `run(args)`. Its docstring is its help.
-COMMANDS = [
-    "run",
-    "quantize",
-    "cache",
-    "inspect",
-    "bench",
-]
+# Each is a module in commands/ with `add_arguments(parser)` and `run(args)`. Its help is its docstring and these.
+COMMANDS = {
+    "run": ["flux.json", 'flux.json --set sampler.seed=7 --set "prompt.text=a red fox"', "flux.json --lowvram"],
+    "quantize": [
+        "flux1-dev.safetensors --to Q4_K_M",
+        "flux1-dev.safetensors --to Q8_0 --lora style.safetensors:0.8 -o styled.gguf",
+        "flux1-dev.safetensors --to Q4_K_M --size 7GB --calibration flux.gguf",
+        "wan/transformer --to fp8_e4m3 --recipe rules.txt --dry-run",
+    ],
+    "cache": ["list", "clear"],
+    "inspect": ["flux1-dev-Q4_K_S.gguf", "download.safetensors --verify"],
+    "bench": ["flux1-dev-Q4_K_S.gguf", "--tokens 4096 --json"],
+    "worker": ["--connect HOST:29500 --models ComfyUI/models"],
+}
 INTERRUPTED = 130  # what shells report after Ctrl+C
 
 
+def _examples(calls: Iterable[str]) -> str:
+    return "\n  nibble ".join(["examples:", *calls])
+
+
 def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="nibble", description="Fast GGUF and FP8 models for ComfyUI.")
+    parser = argparse.ArgumentParser(
+        prog="nibble",
+        description="Fast GGUF and FP8 models for ComfyUI.",
+        epilog=_examples(f"{name} {calls[0]}" for name, calls in COMMANDS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name in COMMANDS:
+    for name, calls in COMMANDS.items():
         module = importlib.import_module(f"comfy_nibble.commands.{name}")
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         command.set_defaults(run=module.run)
         module.add_arguments(command)
+        command.epilog = f"{command.epilog or ''}\n\n{_examples(f'{name} {call}' for call in calls)}".strip()
+        command.formatter_class = parser.formatter_class
     return parser
 
 

@@ -22,7 +22,7 @@ Replace = Callable[[str, Any], Tensor | dict[str, Tensor] | None]
 RESIDUE = (
     "_v", "_v_weight", "_v_bias", "_v_signature", "_pins", "_pin_state", "_prefetch", "weight_lowvram_function",
     "bias_lowvram_function", "dynamic_vbars", "dynamic_pins", "dynamic_patchers", "nibble_loaded", "streamed",
-    "weight_function", "bias_function",
+    "weight_function", "bias_function", "sharded", "nibble_elsewhere", "nibble_units",
 )  # fmt: skip
 
 
@@ -74,6 +74,14 @@ def _fresh(template: Module, devices: tuple[torch.device, ...], compute: str, di
     return patcher
 
 
+def clone_onto(patcher: Any, fresh: Any) -> Any:
+    """A clone of `patcher`, with its patches and options, on the model of `fresh`."""
+    clone = patcher.clone(disable_dynamic=not fresh.is_dynamic(), model_override=fresh.get_clone_model_override())
+    clone.parent, clone.hook_backup, clone.cached_hook_patches = None, {}, {}
+    clone.cached_patcher_init, clone.clone_base_uuid = fresh.cached_patcher_init, fresh.clone_base_uuid
+    return clone
+
+
 def rebuilt(patcher: Any, replace: Replace, compute: str = "auto") -> Any:
     """A clone of `patcher`, with its patches and options, on a new model. `patcher`'s own model does not change."""
     comfy.model_management.unload_model_and_clones(patcher)
@@ -81,8 +89,6 @@ def rebuilt(patcher: Any, replace: Replace, compute: str = "auto") -> Any:
     weights.require_unchanged(layer.home for layer in stored_layers(patcher.model).values())
     devices = patcher.load_device, patcher.offload_device
     fresh = _fresh(_copy(patcher.model, replace), devices, compute, not patcher.is_dynamic())
-    clone = patcher.clone(model_override=fresh.get_clone_model_override())
-    clone.parent, clone.hook_backup, clone.cached_hook_patches = None, {}, {}
-    clone.cached_patcher_init, clone.clone_base_uuid = fresh.cached_patcher_init, fresh.clone_base_uuid
+    clone = clone_onto(patcher, fresh)
     adopt(clone, compute)
     return clone

@@ -29,6 +29,8 @@ else:
     Host = object
 
 KEY = "nibble"
+# DynamicVRAM cannot evict the factors of patches, so they get only so much of the device's memory.
+FACTORS_IN_USE, FACTORS_IDLE = 1 / 6, 1 / 16
 
 
 @dataclass
@@ -97,6 +99,8 @@ class Patcher(Reading, Host):
             entries = super()._load_list(*args, **kwargs)
         finally:
             self.patches = everything
+        sharded = {layer for layer in self.owned_layers().values() if layer.sharded}
+        entries = [entry for entry in entries if entry[-2] not in sharded]
         if not self.is_dynamic():
             return entries
         ranks = prefetch.ranks(self.model) if hasattr(self.model, "diffusion_model") else {}
@@ -141,8 +145,11 @@ class Patcher(Reading, Host):
             return 0
         return sum(ready.nbytes for *_, ready in self._loaded.prepared.values())
 
+    def _share(self, share: float) -> float:
+        return float(share * comfy.model_management.get_total_memory(self.load_device))
+
     def model_size(self) -> int:
-        size: int = super().model_size()
+        size: int = super().model_size() - getattr(self.model, "nibble_elsewhere", 0)  # on other ranks
         return size if self._holding else size + sum(self.needs())
 
     def loaded_size(self) -> int:
@@ -169,7 +176,7 @@ class Patcher(Reading, Host):
         self.require_unchanged()
         loaded, needs, used = self._loaded, self.needs(), self.model.model_loaded_weight_memory
         room = used + self._factor_bytes() + extra_memory - needs.scratch
-        factors_fit = self.is_dynamic() or room >= needs.factors
+        factors_fit = needs.factors <= (self._share(FACTORS_IN_USE) if self.is_dynamic() else room)
         if loaded.factors_on_device != factors_fit:
             loaded.factors_on_device, loaded.prepared = factors_fit, {}
         room = max(room - needs.factors * factors_fit, 0.1)  # to ComfyUI, 0 means no limit
@@ -225,6 +232,9 @@ class Patcher(Reading, Host):
     def _place(self, device: torch.device, offload_device: Any) -> None:
         self._merge_small_layers()
         layers, host = stored_layers(self.model), comfy.model_management
+        for layer in [layers.pop(name) for name in list(layers) if layers[name].sharded]:
+            layer.streamed = True
+            layer.place(device)
         for name, layer in layers.items():  # make room first
             if self.is_dynamic():
                 layer.streamed = is_paged(layer)
@@ -249,6 +259,16 @@ class Patcher(Reading, Host):
         self.model.nibble_loaded = Loaded(factors_on_device=self._loaded.factors_on_device)
         for layer in stored_layers(self.model).values():
             patches.install(layer, Prepared())
+
+    def cleanup(self) -> None:
+        """Sampling has ended. Large factors make way for the VAE or a second model, and the next load brings them."""
+        super().cleanup()
+        loaded = self._loaded
+        if self.is_dynamic() and loaded.patches_uuid == self.patches_uuid:
+            if self._factor_bytes() > self._share(FACTORS_IDLE):
+                loaded.prepared = {}
+                for name, layer in self.owned_layers().items():
+                    patches.install(layer, patches.unprepared(name, *self._stacks(name)))
 
     def _merge_small_layers(self) -> None:
         for name, layer in self.model.named_modules():

@@ -1,0 +1,110 @@
+"""A long-sequence step on one device and on several, what a sharded rank holds, and how soon a fault ends a run."""
+
+import argparse
+import contextlib
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import comfy.model_management as host
+import psutil
+import torch
+import torch.distributed as dist
+
+from comfy_nibble.benchmarks.targets import at_least, at_most
+from comfy_nibble.loaders.model import load_model
+from comfy_nibble.measure import meters
+from comfy_nibble.ops.stored import stored_layers
+from comfy_nibble.parallel import devices as device_lists
+from comfy_nibble.parallel import pool
+from comfy_nibble.parallel.model import parallel
+from comfy_nibble.tests import gguf_files, tiny_models
+
+SIZES = {"flux": {"hidden": 1024, "depth": 1, "single": 2}, "wan": {"hidden": 1024, "depth": 3}}
+
+
+def touched(process: psutil.Process, path: Path) -> int:
+    """The bytes of the file that are mapped in, which is an upper bound on what the process has read."""
+    return sum(mapping.rss for mapping in process.memory_maps() if mapping.path == str(path))
+
+
+def report_speed(family: str, path: Path, devices: str, size: int, rounds: int) -> None:
+    model, cond = load_model(path, "exact"), tiny_models.conditioning(family, tokens=256)
+    empty, count = tiny_models.latent(family, size), len(device_lists.parse(devices, model.load_device))
+    on_cpu = model.load_device.type == "cpu"
+
+    def step(patcher: Any, threads: int) -> Callable[[], Any]:
+        def run() -> Any:
+            torch.set_num_threads(threads)  # the pool shares them out
+            return tiny_models.sample(patcher, cond, empty, steps=1)
+
+        return run
+
+    runs = {name: step(parallel(model, devices, name), count) for name in ("sharded", "replicated")}
+    runs["sharded"]()
+    ranks, stored = pool.running(), sum(layer.weight.nbytes for layer in stored_layers(model.model).values())
+    assert ranks and ranks.workers[0].process
+    (shards,) = (shared.shards for shared in ranks.models.values() if shared.shards)
+    held = sum(shard.to_local().nbytes for shard in shards.state().values())
+    print(f"{family}, Q4_0, {stored / 1e6:.0f} MB, {(size // 2) ** 2} image tokens, {count} ranks")
+    print(f"  a rank's shards, over 1/N of the weights: {at_most(held * count / stored, 1.15, digits=3)}")
+    if hasattr(psutil.Process, "memory_maps"):
+        read = touched(psutil.Process(ranks.workers[0].process.pid), path)
+        print(f"  a worker has mapped in {read / path.stat().st_size:.0%} of the file")
+    runs["one"] = step(model, 1)
+    with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as exchanges:
+        error = tiny_models.relative_error(runs["replicated"](), runs["one"]())
+    sent = sum(sum(call.args[3][1:]) for call in exchanges.call_args_list)
+    exchanges.reset_mock()
+    print(f"  rank 0 sends {sent / 1e6:.1f} MB a step; relative error against one process {error:.1e}")
+    times = meters.seconds(runs, model.load_device, rounds)
+    for name in ("replicated", "sharded"):
+        ratio = at_least(times["one"] / times[name], 1.7 if on_cpu and count == 2 else None)
+        print(f"  {name}: {times[name]:.2f} s against {times['one']:.2f} s, {ratio}")
+
+
+def report_faults(path: Path, devices: str) -> None:
+    model = parallel(load_model(path, "exact"), devices, "sharded")
+    cond, empty = tiny_models.conditioning("flux"), tiny_models.latent("flux", 32)
+
+    def kill() -> None:
+        ranks = pool.running()
+        assert ranks and ranks.workers[-1].process
+        ranks.workers[-1].process.kill()
+
+    for name, fault in (("an interrupt", host.interrupt_current_processing), ("a killed worker", kill)):
+        tiny_models.sample(model, cond, empty, steps=1)
+        threading.Timer(0.5, fault).start()
+        start = time.monotonic() + 0.5
+        with contextlib.suppress(host.InterruptProcessingException, pool.RankError):
+            tiny_models.sample(model, cond, empty, steps=1000)
+        print(f"{name} ends the run after {at_most(time.monotonic() - start, 10, ' s')}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--devices", default="all" if torch.cuda.device_count() > 1 else None)
+    parser.add_argument("--size", type=int, default=128, help="of the latent; (size / 2)^2 tokens")
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+    devices = args.devices or "cpu,cpu"
+    if devices.startswith("cpu") and host.get_torch_device().type != "cpu":
+        raise SystemExit("This needs two GPUs, or none.")
+    with tempfile.TemporaryDirectory() as folder, torch.inference_mode():
+        try:
+            for family, sizes in SIZES.items():
+                path = Path(folder, f"{family}.gguf").resolve()
+                gguf_files.write(path, tiny_models.state_dict(family, **sizes), "Q4_0")
+                report_speed(family, path, devices, args.size, args.rounds)
+                host.unload_all_models()
+            report_faults(Path(folder, "flux.gguf"), devices)
+        finally:
+            pool.stop()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,37 @@
+"""The node that runs one model on several devices."""
+
+from typing import Any
+
+from comfy_api.latest import io
+
+
+class Parallel(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="NibbleParallel",
+            display_name="Parallel (Nibble)",
+            category="advanced/multigpu",
+            description="Runs one model on several GPUs, with any sampler. Each takes a part of the picture or video.",
+            search_aliases=["multi gpu", "fsdp", "ulysses", "sequence parallel", "shard"],
+            inputs=[
+                io.Model.Input("model", tooltip="From a Nibble loader. LoRAs may come before or after this node."),
+                io.String.Input(
+                    "devices", default="all", tooltip="all: every GPU of this machine. Or a list: cuda:0,cuda:1"
+                ),
+                io.Combo.Input(
+                    "weights",
+                    options=["auto", "replicated", "sharded"],
+                    default="auto",
+                    tooltip="replicated: each GPU holds or streams the whole model. sharded: each holds a part, and "
+                    "they pass blocks around as they go. auto: sharded if the model does not fit on one.",
+                ),
+            ],
+            outputs=[io.Model.Output()],
+        )
+
+    @classmethod
+    def execute(cls, model: Any, devices: str = "all", weights: str = "auto") -> io.NodeOutput:
+        from comfy_nibble.parallel.model import parallel
+
+        return io.NodeOutput(parallel(model, devices, weights))

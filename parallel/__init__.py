@@ -1,0 +1,1 @@
+"""One model on several devices, on torch.distributed. The ComfyUI process is rank 0."""

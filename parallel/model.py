@@ -1,0 +1,109 @@
+"""MODEL -> MODEL, on several devices."""
+
+import dataclasses
+import functools
+import logging
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import comfy.model_management as host
+import torch
+from comfy.patcher_extension import CallbacksMP, WrappersMP
+
+from comfy_nibble.errors import NibbleError
+from comfy_nibble.loaders import live
+from comfy_nibble.ops.stored import stored_layers
+from comfy_nibble.parallel import devices as device_lists
+from comfy_nibble.parallel import families, foreign, recording, source, steps
+from comfy_nibble.parallel.devices import REMOTE, Devices
+from comfy_nibble.parallel.shards import is_sharded
+from comfy_nibble.quantize.calibration.sampling import RECORDER
+
+KEY = "nibble_parallel"
+WEIGHTS = ("auto", "replicated", "sharded")
+LARGEST_REPLICA = 0.7  # of a GPU's memory; activations need the rest
+
+
+def _fits(patcher: Any, devices: Devices) -> bool:
+    """CPU ranks share one mapping of the file, so a replica costs them nothing."""
+    gpus = [torch.device(name) for name in devices if name not in ("cpu", REMOTE)]
+    size = sum(layer.weight.nbytes for layer in stored_layers(patcher.model).values())
+    return all(size <= LARGEST_REPLICA * host.get_total_memory(gpu) for gpu in gpus)
+
+
+def _wants_shards(patcher: Any, devices: Devices, weights: str) -> bool:
+    if weights == "sharded" and not device_lists.can_shard(devices):
+        raise NibbleError("Sharding needs NCCL, and so Linux and a GPU for each rank. Set weights to replicated.")
+    return weights == "sharded" or (
+        weights == "auto" and device_lists.can_shard(devices) and not _fits(patcher, devices)
+    )
+
+
+def _attach(patcher: Any, devices: Devices, splits: bool) -> None:
+    for kind, wrapper in (
+        (WrappersMP.APPLY_MODEL, functools.partial(steps.around_model, devices)),
+        *([(WrappersMP.DIFFUSION_MODEL, steps.around_network)] if splits else []),
+    ):
+        patcher.remove_wrappers_with_key(kind, KEY)
+        patcher.add_wrapper_with_key(kind, KEY, wrapper)
+    for kind, callback in ((CallbacksMP.ON_CLEANUP, steps.on_cleanup), (CallbacksMP.ON_DETACH, steps.on_detach)):
+        patcher.remove_callbacks_with_key(kind, KEY)
+        patcher.add_callback_with_key(kind, KEY, callback)
+    patcher.set_attachments(KEY, devices)
+    patcher.set_attachments(RECORDER, recording.Leader)
+
+
+def parallel(patcher: Any, devices: str = "all", weights: str = "auto", checkpoint: Path | None = None) -> Any:
+    """The workers start at the first step. `checkpoint`, from `save_checkpoint`, replaces the model's weights."""
+    if weights not in WEIGHTS:
+        raise NibbleError(f"weights is {weights!r}. Choose one of {', '.join(WEIGHTS)}.")
+    ranks, net = device_lists.parse(devices, patcher.load_device), patcher.model.diffusion_model
+    if checkpoint and (len(ranks) == 1 or weights != "sharded"):
+        raise NibbleError("A checkpoint loads into a model with sharded weights, on two devices or more.")
+    if len(ranks) == 1:
+        logging.info("Nibble: there is one device, %s, so the Parallel node changes nothing.", ranks[0])
+        return patcher
+    foreign.refuse_rivals(patcher)
+    origin, sharded, splits = source.source_of(patcher), _wants_shards(patcher, ranks, weights), families.blocks_of(net)
+    if not splits:
+        limit = f"A {type(net).__name__} model cannot be split by sequence"
+        if weights == "replicated":
+            raise NibbleError(
+                f"{limit}, so replicas would have nothing to do. Set weights to sharded to spread its memory, or use "
+                "ComfyUI's CFG split for speed."
+            )
+        logging.warning("Nibble: %s, so it runs on %s%s.", limit, ranks[0], ", with sharded weights" * sharded)
+        if not sharded:
+            return patcher
+    if sharded or is_sharded(patcher.model):
+        folder = Path(checkpoint).absolute() if checkpoint else origin.checkpoint
+        if folder and not sharded:
+            raise NibbleError("This model's weights come from a checkpoint, so they must stay sharded.")
+        origin = dataclasses.replace(origin, ranks=len(ranks) * sharded, checkpoint=folder)
+        # A fresh model, since other nodes share this one's layers.
+        patcher = live.clone_onto(patcher, source.load(origin, not patcher.is_dynamic()))
+    else:
+        patcher = patcher.clone()
+    _attach(patcher, ranks, bool(splits))
+    return patcher
+
+
+def save_checkpoint(patcher: Any, folder: Path) -> None:
+    """Each rank of a sharded model writes its own bytes. Patches are not saved. The folder appears once it is whole."""
+    from comfy_nibble.parallel import checkpoint
+
+    folder = Path(folder).absolute()
+    if not is_sharded(patcher.model):
+        raise NibbleError("Only a model with sharded weights can be saved as a checkpoint.")
+    if folder.exists():
+        raise NibbleError(f"{folder} exists. Name a new folder for the checkpoint.")
+    ranks, shared = steps.share(patcher, patcher.get_attachment(KEY))
+    assert shared.shards
+    unpatched = source.load(source.source_of(patcher)).model
+    with tempfile.TemporaryDirectory(prefix=".nibble-", dir=folder.parent) as scratch:
+        draft = Path(scratch, folder.name)
+        with ranks.call("save", shared.key, str(draft)):
+            checkpoint.write(shared.shards.state() | checkpoint.unsharded_state(unpatched), draft)
+        os.rename(draft, folder)

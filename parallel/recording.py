@@ -1,0 +1,66 @@
+"""Calibration across ranks. Each records its own tokens, and the sums are `Partial` until they are asked for."""
+
+import weakref
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from comfy_nibble.errors import NibbleError
+from comfy_nibble.parallel import group, sequence, wire
+from comfy_nibble.quantize.calibration.recorder import Recorder
+from comfy_nibble.quantize.calibration.sums import Sums
+
+active: weakref.WeakKeyDictionary[torch.nn.Module, "Leader"] = weakref.WeakKeyDictionary()
+
+
+class Follower(Recorder):
+    """On a worker. What every rank sees alike, such as a modulation's input, is rank 0's to count."""
+
+    def _add(self, name: str, **terms: Tensor) -> None:
+        if "signature" not in terms and sequence.sees_own_tokens(name):
+            super()._add(name, **terms)
+
+
+def reduced(own: dict[str, Sums]) -> dict[str, Sums]:
+    """On every rank at once. Rank 0 has every key."""
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.tensor import DTensor, Partial
+
+    mesh, totals = DeviceMesh.from_group(dist.group.WORLD, "cpu"), dict[str, Sums]()  # type: ignore[arg-type]
+    shapes = {(name, leaf): term.shape for name, terms in own.items() for leaf, term in terms.items()}
+    for (name, leaf), shape in wire.broadcast(shapes, 0).items():
+        term = own[name][leaf] if (name, leaf) in shapes else torch.zeros(shape)
+        partial = DTensor.from_local(term, mesh, [Partial()])
+        group.vote()
+        total = partial.full_tensor().clone()  # which waits for it
+        if dist.get_rank() == 0:
+            totals.setdefault(name, {})[leaf] = total
+    return totals
+
+
+class Leader(Recorder):
+    """On rank 0, in place of a Recorder."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__(model)
+        self._followers: tuple[Any, Any] | None = None  # the pool, and the model that it shares
+        active[model] = self
+        self.callback(active.pop, model)
+
+    def lead(self, ranks: Any, shared: Any) -> None:
+        """Before each step that is split."""
+        if self._followers is None:
+            self._followers = ranks, shared
+            self.callback(ranks.notify, "record", shared.key, None)
+        ranks.notify("record", shared.key, sorted(self._probed))
+
+    def sums(self) -> dict[str, Sums]:
+        if self._followers is None:
+            return super().sums()
+        ranks, shared = self._followers
+        if not any(shared is held for held in ranks.models.values()):
+            raise NibbleError("The model was unloaded while it was calibrated, so some sums are lost. Run again.")
+        with ranks.call("sums", shared.key):
+            return reduced(super().sums())

@@ -1,0 +1,102 @@
+"""A worker's life: take the set-up, join the group, run commands, and end when the line does."""
+
+import contextlib
+import os
+import queue
+import socket
+import sys
+import threading
+import time
+import traceback
+from pathlib import Path
+from typing import Any, NoReturn
+
+from comfy_nibble.errors import NibbleError
+from comfy_nibble.parallel import settings
+from comfy_nibble.parallel.line import Line
+
+RESTART = 75  # the exit status on which torchrun starts the workers again
+
+
+def line_to_parent() -> Line:
+    """Takes stdin and stdout for itself: whatever else prints goes to ComfyUI's console."""
+    line = Line(os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb"))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    return line
+
+
+def line_to(address: tuple[str, int]) -> Line:
+    print(f"Waiting for ComfyUI at {address[0]}:{address[1]}", file=sys.stderr)
+    while True:
+        try:
+            return Line.over(socket.create_connection(address, timeout=5))
+        except socket.gaierror as error:
+            raise NibbleError(f"{address[0]} is not a known host. Check --connect.") from error
+        except OSError:  # ComfyUI listens only while a prompt waits for its ranks
+            time.sleep(0.5)
+
+
+def _listen(line: Line, inbox: queue.SimpleQueue[Any]) -> NoReturn:
+    """Ends the process even in the middle of a collective, and even if ComfyUI was killed."""
+    for message in line:
+        if message == "restart":
+            os._exit(RESTART)
+        inbox.put(message)
+    os._exit(0)
+
+
+def _report(line: Line, call: int, error: BaseException) -> None:
+    if not isinstance(error, NibbleError):
+        traceback.print_exception(error)
+    text = str(error) if isinstance(error, NibbleError) else f"{type(error).__name__}: {error}"
+    line.send({"call": call, "error": text[:4000]})
+
+
+def _join(line: Line, inbox: queue.SimpleQueue[Any], models: Path | None) -> Any:
+    setup = inbox.get()
+    device = setup["device"]
+    if line.connection and device != "cpu":
+        device = f"cuda:{int(os.environ.get('LOCAL_RANK', '0'))}"
+    neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", "1")) if line.connection else setup["neighbours"]
+    settings.start_host(setup["flags"], device, setup["dynamic"], neighbours)
+    import torch
+
+    from comfy_nibble.parallel import group, replicas
+
+    torch.set_num_threads(max(torch.get_num_threads() // neighbours, 1) if line.connection else setup["threads"])
+    address, leader = setup["address"], setup["address"]
+    if line.connection:
+        address, leader = line.connection.getsockname()[0], line.connection.getpeername()[0]
+    store = group.store_at(leader, setup["port"]) if setup["port"] else group.store_at(setup["file"])
+    group.interface_of(address)  # whatever can fail comes first: once rank 0 joins, it waits
+    line.send({"versions": settings.versions()})
+    inbox.get()  # every rank is ready
+    group.join(store, setup["rank"], setup["ranks"], torch.device(device), setup["nccl"], address)
+    return replicas.Replicas(models)
+
+
+def _obey(line: Line, inbox: queue.SimpleQueue[Any], replicas: Any) -> NoReturn:
+    import torch
+
+    from comfy_nibble.parallel import group
+
+    while True:
+        call, name, *arguments = inbox.get()  # waiting in a collective instead would time out between prompts
+        with torch.inference_mode():
+            if not call:
+                replicas.NOTICES[name](replicas, *arguments)
+                continue
+            with contextlib.suppress(Exception), group.together(lambda error, call=call: _report(line, call, error)):  # type: ignore[misc]
+                replicas.CALLS[name](replicas, *arguments)
+
+
+def serve(line: Line, models: Path | None = None) -> NoReturn:
+    """`models` is where a rank on another machine keeps its copies of the files."""
+    inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(line, inbox), daemon=True).start()
+    try:
+        _obey(line, inbox, _join(line, inbox, models))
+    except BaseException as error:
+        _report(line, 0, error)
+    os._exit(1)
