@@ -1,4 +1,4 @@
-"""What the first sampling run of a process spends on importing numba and compiling, with and without its cache."""
+"""What the pack adds to ComfyUI's start, and what a process's first sampling run spends on numba and compiling."""
 
 import os
 import subprocess
@@ -13,6 +13,35 @@ from comfy_nibble.benchmarks.targets import at_most
 from comfy_nibble.commands import comfyui
 
 TYPES = {"qkv": "Q5_K", "mlp.2": "Q6_K"}  # and Q4_K: the three of a Q4_K_M file
+
+
+# In a new process: ComfyUI's own nodes first, as in main.py, and then the pack.
+LOAD_PACK = """
+import asyncio, sys, time
+sys.path.insert(0, sys.argv[1])
+from comfy.cli_args import args
+args.cpu, args.base_directory, args.front_end_root = True, ".", "."
+import nodes, server
+
+async def load():
+    server.PromptServer(asyncio.get_running_loop())
+    await nodes.init_extra_nodes(init_custom_nodes=False, init_api_nodes=False)
+    start = time.perf_counter()
+    assert await nodes.load_custom_node(sys.argv[2])
+    print(time.perf_counter() - start)
+
+asyncio.run(load())
+"""
+
+
+def seconds_added_to_start() -> float:
+    """With 1,000 model files to list."""
+    with tempfile.TemporaryDirectory() as base:
+        (models := Path(base, "models", "diffusion_models")).mkdir(parents=True)
+        for number in range(1000):
+            (models / f"{number}.gguf").touch()
+        command = [sys.executable, "-c", LOAD_PACK, str(comfyui.find()), str(comfyui.PACK)]
+        return float(subprocess.run(command, cwd=base, check=True, capture_output=True).stdout.split()[-1])
 
 
 def first_run_less_second(path: Path) -> float:
@@ -36,6 +65,8 @@ def main() -> None:
             print(first_run_less_second(Path(sys.argv[1])))
         return
     from comfy_nibble.tests import gguf_files, tiny_models
+
+    print(f"added to ComfyUI's start: {at_most(seconds_added_to_start(), 0.2, ' s')}")
 
     def choose(name: str, weight: torch.Tensor) -> str:
         qtype = next((qtype for part, qtype in TYPES.items() if part in name), "Q4_K")

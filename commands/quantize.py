@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import math
 import re
-import sys
 from decimal import Decimal
 from pathlib import Path
 
@@ -59,10 +58,8 @@ def run(args: argparse.Namespace) -> None:
     preset = _preset(args)
     # Importing torch keeps one core busy for seconds. This runs on another, for as long as we keep the result.
     _early = digests.begin(args.source) if args.source.is_file() and not args.dry_run else None
-    from tqdm import tqdm
-
     from comfy_nibble.loaders.files import open_model_file
-    from comfy_nibble.measure import meters
+    from comfy_nibble.measure import meters, progress
     from comfy_nibble.quantize import convert, recipes, report, sources, tuning
     from comfy_nibble.quantize.calibration import files
 
@@ -93,13 +90,7 @@ def run(args: argparse.Namespace) -> None:
     if args.dry_run:
         print(report.preview(plan))
         return
-    with tqdm(unit="B", unit_scale=True, leave=False, delay=0.5, mininterval=0.2 if sys.stderr.isatty() else 5) as bar:
-
-        def progress(done: int, total: int) -> None:
-            bar.total = total
-            bar.update(done - bar.n)
-
-        done = convert.write(plan, target, progress, args.overwrite)
+    done = convert.write(plan, target, progress.terminal_bar(), args.overwrite)
     print(f"{done}\n{target}")
 
 

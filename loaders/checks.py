@@ -5,6 +5,7 @@ from bisect import bisect_left, bisect_right
 from itertools import pairwise
 
 import torch
+from tqdm import tqdm
 
 from comfy_nibble.errors import ModelFileError
 from comfy_nibble.kernels import portable, routes
@@ -56,7 +57,8 @@ def _torn(tensor: StoredTensor, start: int, following: list[StoredTensor]) -> bo
 
 def non_finite(file: ModelFile) -> list[str]:
     """The tensors that hold or decode to NaN or infinity. Reads the whole file, a few megabytes at a time."""
-    return [name for name, tensor in file.tensors.items() if not _finite(tensor)]
+    tensors = tqdm(file.tensors.items(), unit="tensor", leave=False, delay=0.5, disable=None)
+    return [name for name, tensor in tensors if not _finite(tensor)]
 
 
 def _finite(tensor: StoredTensor) -> bool:

@@ -119,23 +119,23 @@ def as_text(report: Report, most_layers: int = 25) -> str:
     memory, parts, layers = report["memory"], report["parts"], report["layers"]
     split = f" in {len(parts)} parts" if len(parts) > 1 else ""
     summary = {
-        "File": f"{report['file']} ({report['container']}, {_size(sum(part['bytes'] for part in parts))}{split})",
+        "File": f"{report['file']} ({report['container']}, {as_size(sum(part['bytes'] for part in parts))}{split})",
         "Kind": report["kind"],
         "Architecture": report["architecture"],
         "Load with": report["node"] and f"{report['node']}, from models/{report['folder']}",
         "Weights": f"{report['parameters']:,} in {len(report['tensors']):,} tensors, {_bits(report)} bits each",
-        "Memory": f"{_size(memory['weights'])} for the weights ({_size(memory['weights_in_16_bits'])} in 16 bits); "
-        f"the largest tensor is {_size(memory['largest_tensor'])}",
+        "Memory": f"{as_size(memory['weights'])} for the weights ({as_size(memory['weights_in_16_bits'])} in 16 bits); "
+        f"the largest tensor is {as_size(memory['largest_tensor'])}",
         "May lack": report["gaps"] and stored.listed(report["gaps"]),
         "Data": report["verified"] and ("has problems" if report["problems"] else "all read, no faults found"),
     }
-    types = [[row["type"], f"{row['tensors']:,}", _size(row["bytes"]), _bits(row)] for row in report["types"]]
+    types = [[row["type"], f"{row['tensors']:,}", as_size(row["bytes"]), _bits(row)] for row in report["types"]]
     shown = [
-        [row["name"], ", ".join(f"{n} {name}" for name, n in row["types"].items()), _size(row["bytes"]), _bits(row)]
+        [row["name"], ", ".join(f"{n} {name}" for name, n in row["types"].items()), as_size(row["bytes"]), _bits(row)]
         for row in layers[:most_layers]
     ]
     if rest := layers[most_layers:]:
-        shown.append([f"({len(rest):,} smaller ones)", "", _size(_totals(rest)["bytes"]), _bits(_totals(rest))])
+        shown.append([f"({len(rest):,} smaller ones)", "", as_size(_totals(rest)["bytes"]), _bits(_totals(rest))])
     tables = [
         [[label, value] for label, value in summary.items() if value],
         [["Type", "Tensors", "Size", "Bits"], *types],
@@ -161,7 +161,7 @@ def _bits(row: Report) -> str:
     return "-" if row["bits_per_weight"] is None else f"{row['bits_per_weight']:.2f}"
 
 
-def _size(size: int) -> str:
+def as_size(size: int) -> str:
     for unit, factor in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if size >= factor:
             return f"{size / factor:.2f} {unit}"

@@ -6,8 +6,8 @@ from itertools import cycle
 
 from PIL import Image, ImageDraw
 
+from comfy_nibble.loaders.report import as_size
 from comfy_nibble.measure.plot import COLOURS, INK, font
-from comfy_nibble.quantize.disk import as_size
 
 _WIDTH, _MARGIN, _ROW = 960, 14, 24
 _LEFT, _RIGHT = 400, 860  # of the bars

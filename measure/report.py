@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+from tqdm import tqdm
 
 from comfy_nibble.errors import ModelFileError
 from comfy_nibble.kernels import routes
@@ -58,7 +59,7 @@ def measure(file: ModelFile | None, device: torch.device, dtype: torch.dtype, to
             "routes": {route: dataclasses.asdict(r) for route, r in layers.compare(weight, count, dtype, 4).items()},
         }
         for name, weight in _weights(file, device)
-        for count in tokens
+        for count in tqdm(tokens, weight.format.name, leave=False, disable=None)
     ]
     has_fast = routes.backend(device).has_fast(device, dtype)
     return {

@@ -9,6 +9,7 @@ import comfy.utils
 import folder_paths
 from comfy_api.latest import io
 
+from comfy_nibble.measure.progress import terminal_bar
 from comfy_nibble.quantize import presets, store
 
 NONE = "none"
@@ -26,12 +27,13 @@ def quantize_input() -> Any:
 
 
 def progress() -> Callable[[int, int], None]:
-    """Moves the node's bar, and raises once the user cancels."""
-    bar = comfy.utils.ProgressBar(1)
+    """Moves the node's bar and the terminal's, and raises once the user cancels."""
+    bar, in_terminal = comfy.utils.ProgressBar(1), terminal_bar()
 
     def report(done: int, total: int) -> None:
         comfy.model_management.throw_exception_if_processing_interrupted()
         bar.update_absolute(done, max(total, 1))
+        in_terminal(done, total)
 
     return report
 

@@ -42,8 +42,8 @@ async def _summary(request: web.Request) -> web.Response:
 
     try:
         inputs = {name: str(value) for name, value in (await request.json()).items()}
-        float(inputs.get("target_size_gb", 0))
-    except (ValueError, AttributeError) as error:
+        int(float(inputs.get("target_size_gb", 0)) * 1e9)
+    except (ValueError, OverflowError, AttributeError) as error:
         raise web.HTTPBadRequest(text="Send a node's input values as one JSON object.") from error
     try:
         return web.json_response({"text": "\n".join(await asyncio.to_thread(summary, inputs))})

@@ -36,12 +36,14 @@ def summary(inputs: dict[str, str]) -> list[str]:
     """`inputs` are a node's values, with those of the loader and the recipe that it is linked to."""
     chosen = [(folder, inputs[key]) for key, folder in _FOLDERS.items() if inputs.get(key, "none") != "none"]
     if "source" in inputs:
-        chosen = [folders.split(inputs["source"])]
+        chosen = [folders.split(inputs["source"] or "diffusion_models/")]
     if "vae_name" in inputs and inputs["vae_name"] in folders.vaes_of_comfyui():
         return ["Loaded by ComfyUI's own VAE loader"]
     chain = tuple(inputs[key] for key in ("quantize", "preset") if inputs.get(key, "none") != "none")
     lines, total = [], 0
     for folder, name in chosen:
+        if not name:
+            raise NibbleError(f"No file is chosen. Put one in models/{folder} and press R.")
         if name not in folders.names(folder):  # so that nothing outside the model folders is ever opened
             raise NibbleError(f"{name} is not in models/{folder}. Put it there and press R, or choose another file.")
         path = folders.path(folder, name)

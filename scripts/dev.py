@@ -87,6 +87,7 @@ def main() -> None:
     commands.add_parser("test", help="ruff, mypy and pytest; further arguments go to pytest")
     commands.add_parser("demo", help="quantize the tiny Flux and draw a picture; further arguments go to nibble run")
     commands.add_parser("train", help="train the tiny Flux again", add_help=False)
+    commands.add_parser("templates", help="make the template browser's workflows from the API ones; needs Chromium")
     bench = commands.add_parser("bench", help="run benchmarks/NAME.py; further arguments go to it")
     scripts = sorted((ROOT / "benchmarks").glob("*.py"))
     bench.add_argument("name", choices=[script.stem for script in scripts if b"__main__" in script.read_bytes()])
@@ -102,7 +103,7 @@ def main() -> None:
     elif args.command == "bench":
         run_module(f"benchmarks.{args.name}", *rest, variables=WARM_HEAP)
     else:
-        run_module({"demo": "demo.draw", "train": "demo.train"}[args.command], *rest)
+        run_module({"demo": "demo.draw", "train": "demo.train", "templates": "scripts.templates"}[args.command], *rest)
 
 
 if __name__ == "__main__":

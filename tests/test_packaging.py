@@ -1,12 +1,14 @@
-import os
-import shutil
+import re
+import shlex
 import subprocess
 import sys
-import zipfile
 
+import pytest
+from comfy_config import config_parser
+
+from comfy_nibble import cli
 from comfy_nibble.commands.comfyui import PACK
-
-NOT_SHIPPED = {"benchmarks", "demo", "scripts", "tests"}
+from comfy_nibble.ops import hooks
 
 
 def python(code, *arguments, **options):
@@ -15,23 +17,24 @@ def python(code, *arguments, **options):
     return done.stdout.split()
 
 
-def test_the_wheel_holds_every_module_and_nothing_for_development(tmp_path):
-    source = tmp_path / "source"
-    shutil.copytree(PACK, source, ignore=shutil.ignore_patterns(".*", "build", "output", "__pycache__", "*.egg-info"))
-    modules = [path.relative_to(source) for path in source.rglob("*.py")]
-    shipped = {f"comfy_nibble/{path.as_posix()}" for path in modules if path.parts[0] not in NOT_SHIPPED}
+def test_the_registrys_metadata_is_complete_but_for_the_owners_own():
+    config = config_parser.extract_node_configuration(PACK)
+    project, comfy = config.project, config.tool_comfy
+    assert re.fullmatch(r"\d+\.\d+\.\d+", project.version)
+    assert project.description and project.license.text == "MIT" and comfy.display_name
+    assert project.supported_comfyui_version == f">={hooks.OLDEST}"
+    assert project.dependencies == (PACK / "requirements.txt").read_text(encoding="utf-8").split()
 
-    python("import sys; sys.path.pop(0); import setuptools.build_meta as b; b.build_wheel('..')", cwd=source)
 
-    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
-        names = wheel.namelist()
-        wheel.extractall(tmp_path / "installed")
-    assert {name for name in names if name.endswith(".py")} == shipped
-    assert not NOT_SHIPPED & {name.split("/")[1] for name in names}
-    assert any(name.endswith("/LICENSE") for name in names)
-    entry_point = "import importlib.metadata as m; m.distribution('comfyui-nibble').entry_points['nibble'].load()()"
-    installed = os.environ | {"PYTHONPATH": str(tmp_path / "installed")}
-    assert "run" in python(entry_point, "--help", cwd=tmp_path, env=installed)
+@pytest.mark.parametrize("command", cli.COMMANDS)
+def test_a_commands_help_has_examples_that_it_accepts(capsys, command):
+    with pytest.raises(SystemExit, match="0"):
+        cli.main([command, "--help"])
+    examples = capsys.readouterr().out.partition("examples:\n")[2].splitlines()
+    assert examples
+    for example in examples:
+        _, unknown = cli.build_parser().parse_known_args(shlex.split(example)[1:])
+        assert set(unknown) <= {"--lowvram"}  # ComfyUI's
 
 
 LOAD_AS_COMFYUI_DOES = """

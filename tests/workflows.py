@@ -18,7 +18,7 @@ def node(kind, **inputs):
 
 @pytest.fixture(scope="session")
 def models(base):
-    """The server's models folder, with the demo model as demo/tiny-flux-Q4_0.gguf and demo/tiny-flux-F16.safetensors."""
+    """The server's models folder, with the demo model in diffusion_models/demo, as F16 and as Q4_0."""
     shutil.copy(WEIGHTS, draw.quantize(base / "models" / "diffusion_models" / "demo").parent)
     return base / "models"
 

@@ -13,16 +13,18 @@ const LINES = {
   NibbleSaveModel: 11,
   NibbleQuantizeFile: 11,
   NibbleCalibrate: 4,
-  NibbleCompare: 9,
-  NibbleInspect: 12,
+  NibbleCompare: 11,
+  NibbleInspect: 11,
 };
+const WITH_CHART = ["NibbleCompare", "NibbleInspect"]; // the chart, not the panel, takes their spare room
 const STYLE = `box-sizing: border-box; overflow: auto; padding: 3px 6px; border-radius: 6px; font: 10px/13px monospace;
   background: var(--comfy-input-bg); overflow-wrap: anywhere; user-select: text; scrollbar-width: thin`;
 const panels = new WeakMap();
 
 function show(node, { text, problem }) {
   const { element } = panels.get(node);
-  element.textContent = problem ?? text ?? ""; // never HTML: a file's names and metadata are in here
+  const idle = node.comfyClass.includes("Load") ? "" : "The report will appear here.";
+  element.textContent = problem || text || idle; // never HTML: a file's names and metadata are in here
   element.style.color = problem ? "var(--error-text)" : "var(--input-text)";
   element.style.whiteSpace = !problem && node.comfyClass === "NibbleInspect" ? "pre" : "pre-wrap"; // it has tables
 }
@@ -38,7 +40,7 @@ function source(node, name) {
 function values(node) {
   const isKnown = ({ name }) => node.inputs[node.findInputSlot(name)]?.link == null || source(node, name)?.applyToGraph;
   const widgets = (node?.widgets ?? []).filter((widget) => widget.serialize !== false && isKnown(widget));
-  return Object.fromEntries(widgets.map(({ name, value }) => [name, value]));
+  return Object.fromEntries(widgets.map(({ name, value }) => [name, value ?? ""]));
 }
 
 // The node's values, with its recipe's and the file that its model comes from.
@@ -83,10 +85,12 @@ app.registerExtension({
     const lines = LINES[node.comfyClass];
     if (!lines) return;
     const element = Object.assign(document.createElement("div"), { className: "nibble-panel", style: STYLE });
-    const options = { serialize: false, hideInPanel: true, margin: 10, getMinHeight: () => 13 * lines + 28 };
+    const [height, hasChart] = [13 * lines + 28, WITH_CHART.includes(node.comfyClass)];
+    const options = { serialize: false, hideInPanel: true, getMinHeight: () => height };
+    if (hasChart) options.getMaxHeight = () => height;
     node.addDOMWidget("summary", "nibble", element, options).serialize = false;
     panels.set(node, { element });
-    node.setSize([lines > 5 ? 440 : 340, node.computeSize()[1]]);
+    node.setSize([hasChart ? 560 : lines > 5 ? 440 : 340, node.computeSize()[1] + (hasChart ? 360 : 0)]);
 
     const { onExecuted } = node;
     node.onExecuted = function (output) {
