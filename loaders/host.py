@@ -42,6 +42,7 @@ LEARNED_BUFFERS = r"(pos_embed|inv_freq|layer_scalar|_table|_conditioning|gaussi
 # Under DynamicVRAM these run no load hook and take what they are given. A few models build them whatever we pass.
 LAZY = (comfy.ops.disable_weight_init.Linear, comfy.ops.disable_weight_init.Embedding)
 UNPADDED = ("float8_e4m3fn", "float8_e5m2", "int8_tensorwise")
+INPUT_SCALES = ("input_scale", "pre_quant_scale")  # parameters that a native layer has only if its file does
 
 _Self = TypeVar("_Self", bound="Loading")
 
@@ -115,6 +116,9 @@ class Loading(contextlib.ExitStack):
             self._supplied.setdefault(module, set()).add(name)
             if name == "weight" and prefix + "comfy_quant" in state_dict:
                 if self._holds_natively(module, state_dict, prefix):
+                    # Copies: ComfyUI pins these beside a streamed weight, and a read-only mapping cannot be pinned.
+                    extras = [prefix + extra for extra in INPUT_SCALES if prefix + extra in state_dict]
+                    state_dict.update({extra: state_dict[extra].clone() for extra in extras})
                     continue
                 scales.widen(self._files[0], state_dict, prefix[:-1])
             tensor = state_dict[key].content() if isinstance(state_dict[key], Carrier) else state_dict[key]
@@ -159,11 +163,7 @@ class Loading(contextlib.ExitStack):
             names = [*module._parameters, *(name for name in learned if re.search(LEARNED_BUFFERS, name))]
             for name in names:
                 tensor, key = getattr(module, name), f"{prefix}.{name}".lstrip(".")
-                if (
-                    tensor is None
-                    or name in self._supplied.get(module, ())
-                    or name in ("input_scale", "pre_quant_scale")
-                ):
+                if tensor is None or name in self._supplied.get(module, ()) or name in INPUT_SCALES:
                     continue
                 if not re.search(optional, key):
                     missing.append(key)

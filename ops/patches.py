@@ -23,8 +23,10 @@ class Merge:
 
     key: str
     patches: Sequence[Patch]
+    on_copy: bool = False  # under DynamicVRAM, a bias function is given the resident bias
 
     def __call__(self, weight: Tensor) -> Tensor:
+        weight = weight.clone() if self.on_copy else weight
         merged = weight if _rounds_once(self.patches) else weight.float()
         needs_base = any(_kind(patch) == "model_as_lora" for patch in self.patches)
         base = {self.key: [(merged.clone(),)]} if needs_base else None
@@ -46,7 +48,7 @@ class Prepared(NamedTuple):
     """One layer's patches, ready to run."""
 
     weight_function: tuple[Merge, ...] = ()
-    bias_function: tuple[Replace, ...] = ()
+    bias_function: tuple[Replace | Merge, ...] = ()
     branches: tuple[Branch, ...] = ()
     nbytes: int = 0  # on the device
 
@@ -119,6 +121,12 @@ def prepare(
     else:
         patches = [_moved(patch, device) for patch in patches]
     return ready._replace(weight_function=(Merge(f"{name}.weight", patches),))
+
+
+def unprepared(name: str, patches: Sequence[Patch], bias_patches: Sequence[Patch]) -> Prepared:
+    """Right but slow, and with nothing kept on the device."""
+    weight, bias = Merge(f"{name}.weight", patches), Merge(f"{name}.bias", bias_patches, on_copy=True)
+    return Prepared((weight,) if patches else (), (bias,) if bias_patches else ())
 
 
 def install(layer: Stored, ready: Prepared) -> None:

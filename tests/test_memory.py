@@ -3,7 +3,10 @@
 import gc
 import os
 import shutil
+import subprocess
+import sys
 import weakref
+from pathlib import Path
 
 import comfy.model_management as host
 import comfy.model_patcher
@@ -101,6 +104,42 @@ def test_unloading_returns_to_the_file_and_unpins(flux, mode):
         host.unload_all_models()
         assert all(weights.file_of(layer.weight) for layer in layers)
         assert host.TOTAL_PINNED_MEMORY == pinned
+
+
+def test_nothing_in_the_read_only_mapping_is_pinned(tmp_path, monkeypatch):
+    path, pinned = tmp_path / "fp8.safetensors", []
+    values = host_models.flux_weights() | {f"{QKV.removeprefix('diffusion_model.')}.input_scale": torch.ones(())}
+    host_models.write_native(path, values, "float8_e4m3fn")
+    monkeypatch.setattr(host, "pin_memory", pinned.append)
+    with fake_gpu.MODES["novram"](0):
+        sample(load_model(path))
+    assert any(tensor is not None and tensor.ndim == 0 for tensor in pinned)
+    assert not any(weights.file_of(tensor) for tensor in pinned if tensor is not None)
+
+
+@pytest.mark.parametrize(("share", "in_use", "idle"), [(0.05, True, True), (0.1, True, False), (0.2, False, False)])
+def test_factors_that_dynamic_vram_cannot_evict_keep_to_a_share_of_the_device(flux, monkeypatch, share, in_use, idle):
+    files, x, seen = host_models.BESIDE["LoRA with bias and norm diffs"], noise(2, 128), set()
+    reference = patched(load_model(flux.path), *files)
+    expected = sample(reference), reference.get_model_object(QKV)(x)
+    with fake_gpu.device(dynamic=True):
+        model = patched(load_model(flux.path), *files)
+        factors, layer = model.needs().factors, model.get_model_object(QKV)
+        monkeypatch.setattr(host, "get_total_memory", lambda *_: factors / share)
+        layer.register_forward_hook(lambda *_: seen.add((len(layer.branches), model._factor_bytes())))
+        for _ in range(2):
+            seen.clear()
+            assert torch.equal(sample(model), expected[0])
+            assert seen == {(1, factors * in_use)} and model._factor_bytes() == factors * idle
+            assert bool(layer.branches) == (idle or not in_use)
+            assert_same(layer(x), expected[1])  # a caller that does not load the model first still gets the LoRA
+
+
+def test_on_a_device_that_refuses_tensors_from_elsewhere():
+    """In a process of its own, since torch keeps such a device for good."""
+    command = [sys.executable, "-m", "pytest", "-q", Path(__file__).with_name("on_other_device.py")]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stdout + result.stderr
 
 
 @pytest.mark.parametrize("family", ["flux", "wan", "sd3", "ltxv"])
