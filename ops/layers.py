@@ -234,8 +234,8 @@ class Convolution(Differentiable, Stored):
         super().__init__(*args, device="meta", dtype=self.layer_dtype(dtype), **kwargs)
 
     def _conv_forward(self, x: Tensor, weight: Any, *args: Any, **kwargs: Any) -> Any:
-        plain = weights.numbers(weight)
-        dense = weights.decoded(weight if plain is None else plain, x.dtype)
+        plain = weights.numbers(weight)  # FP8 is left to our kernels: MPS cannot convert it
+        dense = weights.decoded(plain if plain is not None and plain.dtype in PLAIN else weight, x.dtype)
         return super()._conv_forward(x, dense, *args, **kwargs)  # type: ignore[misc]
 
 

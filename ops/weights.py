@@ -73,8 +73,9 @@ def multiply(x: Tensor, weight: Any, bias: Tensor | None, fast: bool) -> Tensor:
 
 def moved(weight: Any, device: torch.device, copy: bool = False) -> Any:
     """A quantized weight's `.to(device)`, which for any layout copies only if it must or is asked to."""
-    params = weight._params.to_device(device)
-    return weight._copy_with(weight._qdata.to(device, copy=copy), params.clone() if copy else params)
+    params, codes = weight._params.to_device(device), weight._qdata
+    data = codes.view(torch.uint8) if codes.dtype in FP8.values() else codes  # MPS can view FP8, but not copy it
+    return weight._copy_with(data.to(device, copy=copy).view(codes.dtype), params.clone() if copy else params)
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
