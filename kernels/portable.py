@@ -162,4 +162,9 @@ def has_fast(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 def add_low_rank(y: Tensor, x: Tensor, down: Tensor, up: Tensor) -> None:
-    y.addmm_(x @ down.T, up.T)
+    hidden = x @ down.T
+    # Autocast passes over in-place operations, and MPS before macOS 15 can lose a write to a slice.
+    if hidden.dtype is y.dtype and (y.is_contiguous() or not y.is_mps):
+        y.addmm_(hidden, up.T)
+    else:
+        y += hidden @ up.T

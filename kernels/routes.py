@@ -22,6 +22,9 @@ def cpu_is_compiled() -> bool:
     except ImportError as error:  # numba refuses a numpy that is newer than itself
         logging.warning("Nibble: numba cannot be imported (%s), so the CPU uses the slower portable kernels.", error)
         return False
+    if target.JIT_IS_OFF:
+        logging.warning("Nibble: NUMBA_DISABLE_JIT is set, so the CPU uses the slower portable kernels.")
+        return False
     if not target.SUPPORTED:
         logging.warning("Nibble: this CPU lacks AVX2, so it uses the slower portable kernels.")
     return target.SUPPORTED
@@ -105,8 +108,8 @@ _linear_op.register_autograd(_linear_backward, setup_context=_keep_weight)
 
 
 def _is_watched(x: Tensor) -> bool:
-    """Whether autograd, the compiler or a tensor subclass has to see what is done to `x`."""
-    return torch.compiler.is_compiling() or x.requires_grad or type(x) not in _ORDINARY
+    """Whether autograd, the compiler, the tracer or a tensor subclass has to see what is done to `x`."""
+    return torch.compiler.is_compiling() or x.requires_grad or type(x) not in _ORDINARY or torch._C._is_tracing()
 
 
 def decode(weight: Packed, dtype: torch.dtype) -> Tensor:

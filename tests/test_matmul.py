@@ -144,6 +144,21 @@ def test_gradients_and_one_compiled_graph():
     assert torch.equal(compiled(x), routes.linear(x, weight, bias))
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace", "ignore::torch.jit.TracerWarning")
+def test_a_trace_records_the_product():
+    (weight, dense), x = tame_weight("Q4_K", 40, 512), noise(9, 512)
+    traced = torch.jit.trace(lambda x: routes.linear(x, weight), torch.zeros_like(x))
+    check(traced(x), x, dense)
+
+
+def test_a_float32_branch_under_autocast():
+    y, x, down, up = noise(2, 8), noise(2, 32), noise(4, 32), noise(8, 4)
+    expected = y + x @ down.T @ up.T
+    with torch.autocast("cpu", torch.bfloat16):
+        portable.add_low_rank(y, x, down, up)
+    assert (y - expected).norm() < 2 * ROUNDING[torch.bfloat16] * expected.norm()
+
+
 OLDER_CPUS = {
     "AVX2": ("haswell", "+avx2,+fma,+f16c"),
     "AVX2 and VNNI": ("alderlake", "+avx2,+fma,+f16c,+avxvnni"),
@@ -161,5 +176,12 @@ def test_older_cpus(cpu):
     chosen = "fit_no_tile or low_rank or (every_format and (Q4_K or IQ4_XS or IQ2_S))"
     command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", chosen]
     environment = os.environ | {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_numba_switched_off():
+    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "every_format and Q4_K"]
+    environment = os.environ | {"NUMBA_DISABLE_JIT": "1"}
     result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stdout + result.stderr

@@ -5,6 +5,7 @@ import numba
 
 NAME: str = numba.config.CPU_NAME or llvm.get_host_cpu_name()
 FEATURES: str = numba.config.CPU_FEATURES or llvm.get_host_cpu_features().flatten()
+JIT_IS_OFF: bool = bool(numba.config.DISABLE_JIT)  # some node packs set this for the whole process
 IS_X86: bool = llvm.get_process_triple().startswith("x86_64")
 
 
