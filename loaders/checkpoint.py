@@ -58,11 +58,12 @@ def load_checkpoint(
 
 
 def _pipeline(file: ModelFile, denoiser: dict[str, Tensor], loading: TextLoading) -> dict[str, Tensor]:
-    """The rest includes flags such as `v_pred`, and conditioners, which ComfyUI reads to build the model."""
+    """The rest includes conditioners, which ComfyUI reads to build the model."""
     own = {tensor.name for tensor in dialects.diffusion_tensors(file).values()}
     rest = loading.read(file, {name: tensor for name, tensor in file.tensors.items() if name not in own})
     prefix = comfy.model_detection.unet_prefix_from_state_dict(denoiser) and _PREFIX  # SAM 3 has none
-    return tokenizers.as_bytes(rest) | {prefix + name: tensor for name, tensor in denoiser.items()}
+    model = {name if name in dialects.FLAGS else prefix + name: tensor for name, tensor in denoiser.items()}
+    return tokenizers.as_bytes(rest) | model
 
 
 def _patcher(path: Path, compute: str, embedding_directory: Any, part: str, disable_dynamic: bool = False) -> Any:

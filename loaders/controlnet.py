@@ -60,8 +60,7 @@ def _options(path: Path, tensors: dict[str, Tensor]) -> dict[str, Any]:
 
 
 def _plain(file: ModelFile, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    for layer in [name.removesuffix(".comfy_quant") for name in tensors if name.endswith(".comfy_quant")]:
-        scales.widen(file, tensors, layer)
+    scales.widen_all(file, tensors)
     return {name: weights.decoded(tensor, tensor.dtype).clone() for name, tensor in tensors.items()}
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
 
 from torch.nn import Module
 
@@ -10,6 +11,7 @@ from comfy_nibble.loaders import dialects, files, kinds, stored
 from comfy_nibble.loaders.stored import ModelFile
 
 _DIFFUSERS_ONLY = ("condition_embedder.", "time_guidance_embed.", "time_text_embed.", "conv_in.")
+_CONNECTORS = ("audio_embeddings_connector", "video_embeddings_connector")
 
 
 @contextlib.contextmanager
@@ -38,6 +40,26 @@ def require_config(file: ModelFile) -> None:
     """Without its config, LTX-2 can get the right shapes and the wrong positions and timestep scales."""
     if _lacks_config(file, "audio_patchify_proj.weight"):
         raise ModelFileError(file.path, "is an LTX-2 model that is missing its config.")
+
+
+class _AbsentConnector(Module):
+    def __init__(self, path: Path) -> None:
+        super().__init__()
+        self.path = path
+
+    def forward(self, *_: object) -> None:
+        raise ModelFileError(
+            self.path,
+            "has no embeddings connectors, and the text encoder brought none. Give the text encoder loader the "
+            "connectors' file that was published with this model, or use a file of the model that has them.",
+        )
+
+
+def remove_absent_connectors(file: ModelFile, given: Collection[str], model: Module) -> None:
+    """LTX-2's are often published in the text encoder's second file, and ComfyUI then runs them there."""
+    if not any(name.startswith(_CONNECTORS) for name in given):
+        for name in model._modules.keys() & _CONNECTORS:
+            setattr(model, name, _AbsentConnector(file.path))
 
 
 def _lacks_config(file: ModelFile, ending: str) -> bool:

@@ -16,6 +16,8 @@ from comfy_nibble.loaders.stored import MappedFile, ModelFile, StoredTensor
 _PREFIXES = ("model.diffusion_model.", "diffusion_model.", "model.model.", "net.", "model.")
 _PIPELINE_PREFIXES = ("transformer.", "unet.")  # also names inside some models, so they count only on every tensor
 _OTHER_COMPONENTS = ("vae.", "first_stage_model.", "text_encoders.", "cond_stage_model.", "conditioner.embedders.")
+# These stand outside any prefix, and are all that tells ComfyUI how an SDXL must be sampled.
+FLAGS = ("v_pred", "ztsnr", "edm_mean", "edm_std", "edm_vpred.sigma_max", "edm_vpred.sigma_min")
 
 # ggml cannot tell [1, a, b] from [a, b]. These have no bias to show it.
 _RANKS = {"pos_embed": 3, "positional_encoding": 3, "emb_pos": 3, "txtfusion.projector.weight": 2}
@@ -28,6 +30,10 @@ def diffusion_tensors(file: ModelFile) -> dict[str, StoredTensor]:
     while prefix := _prefix(tensors):  # stable-diffusion.cpp adds its own to the one that was there
         tensors = {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
     return with_true_ranks(tensors) if file.container == "GGUF" else tensors
+
+
+def flags(file: ModelFile) -> dict[str, StoredTensor]:
+    return {name: file.tensors[name] for name in FLAGS if name in file.tensors}
 
 
 def _prefix(names: Collection[str]) -> str:

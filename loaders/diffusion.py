@@ -22,6 +22,8 @@ def weights(file: ModelFile, view: View = StoredTensor.raw, add_on: ModelFile | 
     try:
         if comfy.model_detection.detect_unet_config(state_dict, "", metadata(file)) is not None:
             return state_dict
+        if "conv_in.weight" in state_dict:  # ComfyUI renames a diffusers UNet's weights, and leaves their scales behind
+            scales.widen_all(file, state_dict)
         return diffusers_names.translated(file, state_dict) or state_dict
     except NibbleError:
         raise
@@ -30,7 +32,7 @@ def weights(file: ModelFile, view: View = StoredTensor.raw, add_on: ModelFile | 
 
 
 def _read(file: ModelFile, view: View) -> dict[str, Tensor]:
-    state_dict = scales.read(file, dialects.diffusion_tensors(file), view)
+    state_dict = scales.read(file, dialects.diffusion_tensors(file) | dialects.flags(file), view)
     require_known_formats(file, state_dict)
     return state_dict
 

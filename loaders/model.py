@@ -37,6 +37,7 @@ def load_model(
             raise diagnosis.undetected(file, error) from error
         if patcher is None:
             raise diagnosis.undetected(file)
+    diagnosis.remove_absent_connectors(file, names, patcher.model.diffusion_model)
     with diagnosis.explaining(file):
         loading.finish(patcher, functools.partial(load_model, file.path, compute, model_options, add_on=add_on))
         diagnosis.require_all_of(file, names, patcher.model.diffusion_model, extra)

@@ -115,6 +115,11 @@ def widen(file: ModelFile, weights: dict[str, Tensor], layer: str) -> None:
         weights[f"{layer}.weight"] = (shapes.dense(weight).float() * spread).bfloat16()
 
 
+def widen_all(file: ModelFile, weights: dict[str, Tensor]) -> None:
+    for layer in [name.removesuffix(".comfy_quant") for name in weights if name.endswith(".comfy_quant")]:
+        widen(file, weights, layer)
+
+
 def _spread(scale: Tensor, shape: torch.Size) -> Tensor | None:
     """One scale, one a row, or one a tile, in a shape that multiplies the weight."""
     if scale.numel() == 1 or scale.shape == shape[:1]:

@@ -13,7 +13,7 @@ from comfy_nibble.loaders.files import open_model_file
 from comfy_nibble.loaders.host import reload_same
 
 _PREFIXES = ("first_stage_model.", "vae.")
-_WITH_DEFAULTS = r"^vae_(scale|shift)$"
+_WITH_DEFAULTS = r"^vae_(scale|shift)$|^encoder\.(mean|std)$"  # of TAESD, and of Stable Cascade
 # Some VAEs are published as one half. By the half's name: its modules, and the small layers that only it uses.
 _HALVES = {
     "encoder": r"(taesd_)?encoder\.|quant_conv\.|conv1\.|pre_kl\.",

@@ -21,7 +21,7 @@ from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor
 
 from comfy_nibble.errors import ModelFileError, NibbleError
-from comfy_nibble.loaders import kinds, live, scales, shapes
+from comfy_nibble.loaders import dialects, kinds, live, scales, shapes
 from comfy_nibble.loaders.files import CONTAINERS, fingerprint, open_model_file
 from comfy_nibble.loaders.model import load_model
 from comfy_nibble.loaders.stored import ModelFile, listed
@@ -141,9 +141,11 @@ def for_saving(patcher: Any) -> Source:
     if renaming := source.family.published:
         names = [re.sub(*renaming, weight.name) for weight in found]
         found = [replace(weight, name=name, inner=name) for weight, name in zip(found, names, strict=True)]
+    flags = {name: tensor.decode() for name, tensor in dialects.flags(source.file).items()} if source.file else {}
     if patcher.model.model_type is comfy.model_base.ModelType.V_PREDICTION:  # ComfyUI tells by these empty tensors
-        flags = ["v_pred", *["ztsnr"] * bool(getattr(patcher.model.model_sampling, "zsnr", False))]
-        found = found + [replace(sources.of_tensor(flag, torch.empty(0)), inner=flag) for flag in flags]
+        zsnr = bool(getattr(patcher.model.model_sampling, "zsnr", False))
+        flags |= dict.fromkeys(["v_pred", *["ztsnr"] * zsnr], torch.empty(0))
+    found = found + [replace(sources.of_tensor(name, tensor), inner=name) for name, tensor in flags.items()]
     notes = () if source.file else ("The model's own file is unknown, so its metadata (an LTX config) is not kept.",)
     return replace(source, weights=found, notes=notes, is_live=True)
 

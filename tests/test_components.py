@@ -18,10 +18,12 @@ from comfy_extras import nodes_model_merging
 from comfy_nibble.errors import NibbleError
 from comfy_nibble.loaders.checkpoint import load_checkpoint
 from comfy_nibble.loaders.controlnet import load_controlnet
+from comfy_nibble.loaders.model import load_model
 from comfy_nibble.loaders.vae import load_vae
 from comfy_nibble.nodes import components
 from comfy_nibble.ops import ggml
 from comfy_nibble.ops.stored import stored_layers
+from comfy_nibble.quantize import live
 from comfy_nibble.tests import fake_gpu, gguf_files, host_models, tiny_models
 from comfy_nibble.tests.host_models import assert_differ, assert_same, lora, noise
 from comfy_nibble.tests.small_pipeline import clip_weights, filled, hollow, small_clip, vae_weights
@@ -119,8 +121,7 @@ def test_the_checkpoint_node_quantizes_on_load(models):
         assert_same(found, expected, 0.03)
 
 
-def test_flags_beside_the_model_are_kept(tmp_path):
-    """A v-prediction SDXL differs from the others by one empty tensor."""
+def hollow_sdxl(path, flags, prefix="model.diffusion_model."):
     config = {
         "image_size": 32, "in_channels": 4, "out_channels": 4, "model_channels": 320, "num_res_blocks": [2, 2, 2],
         "channel_mult": [1, 2, 4], "transformer_depth": [0, 0, 2, 2, 4, 4], "transformer_depth_middle": 4,
@@ -128,12 +129,28 @@ def test_flags_beside_the_model_are_kept(tmp_path):
         "adm_in_channels": 2816, "num_classes": "sequential", "use_spatial_transformer": True, "num_head_channels": 64,
     }  # fmt: skip
     unet = comfy.ldm.modules.diffusionmodules.openaimodel.UNetModel(**config, device="meta")
-    shapes = {f"model.diffusion_model.{key}": value.shape for key, value in unet.state_dict().items()}
-    hollow(tmp_path / "sdxl.safetensors", shapes | {"v_pred": (0,)})
-    model, clip, vae = load_checkpoint(tmp_path / "sdxl.safetensors")
-    (tmp_path / "sdxl.safetensors").unlink()
-    assert isinstance(model.model.model_sampling, comfy.model_sampling.V_PREDICTION)
+    hollow(path, {prefix + key: value.shape for key, value in unet.state_dict().items()} | flags)
+    return path
+
+
+@pytest.mark.parametrize("prefix", ["model.diffusion_model.", ""])
+def test_flags_beside_the_model_are_kept(tmp_path, prefix):
+    """A v-prediction SDXL differs from the others by two empty tensors."""
+    path = hollow_sdxl(tmp_path / "sdxl.safetensors", {"v_pred": (0,), "ztsnr": (0,)}, prefix)
+    (model, clip, vae), alone = load_checkpoint(path), load_model(path)
+    path.unlink()
+    for sampling in (model.model.model_sampling, alone.model.model_sampling):
+        assert isinstance(sampling, comfy.model_sampling.V_PREDICTION) and sampling.zsnr
     assert clip is None and vae.first_stage_model is None
+
+
+def test_a_saved_model_keeps_the_flags_of_its_file(tmp_path):
+    """Playground 2.5 is told from SDXL by these, which its model does not hold."""
+    flags = dict.fromkeys(("edm_mean", "edm_std"), (1, 4, 1, 1))
+    model = load_model(path := hollow_sdxl(tmp_path / "playground.safetensors", flags))
+    saved = {weight.name: weight.shape for weight in live.for_saving(model).weights}
+    path.unlink()
+    assert isinstance(model.model.model_sampling, comfy.model_sampling.EDM) and flags.items() <= saved.items()
 
 
 @pytest.mark.parametrize("lost", ["x_block.mlp.fc2.weight", "layers.3.mlp.fc1.weight", "taesd_decoder.3.conv.0.weight"])

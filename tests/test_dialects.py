@@ -162,6 +162,28 @@ def test_ltx_2_is_refused_without_its_config(tmp_path):
         load_model(path)
 
 
+def test_ltx_2_may_leave_its_connectors_to_the_text_encoder(tmp_path):
+    sizes = {"audio_attention_head_dim": 2, "audio_cross_attention_dim": 64, "caption_channels": 32}
+    config = {"config": json.dumps({"transformer": sizes | {"connector_num_attention_heads": 1}})}
+    probe = tiny_models._ltxv(128, 1) | {"audio_adaln_single.linear.weight": (1,)}
+    probe = {name: torch.empty(shape, device="meta") for name, shape in probe.items()}
+    detected = comfy.model_detection.model_config_from_unet(probe, "", metadata=config)
+    detected.set_inference_dtype(torch.float32, None)
+    whole = filled(detected.get_model(probe, "", device=torch.device("meta")).diffusion_model)
+
+    def without(text):
+        gguf_files.write(tmp_path / "a.gguf", {n: t for n, t in whole.items() if text not in n}, metadata=config)
+        return load_model(tmp_path / "a.gguf").model.diffusion_model
+
+    with pytest.raises(ModelFileError, match="missing 2 of .*_embeddings_connector.learnable_registers"):
+        without("learnable_registers")
+    model, processed = without("_embeddings_connector."), torch.ones(1, 4, 64)
+    assert model.preprocess_text_embeds(processed) is processed
+    assert not any("connector" in name for name in model.state_dict())
+    with pytest.raises(ModelFileError, match="a.gguf has no embeddings connectors"):
+        model.preprocess_text_embeds(torch.ones(1, 4, 32), unprocessed=True)
+
+
 # ---- Diffusers' names, from diffusers' own modules
 
 
@@ -345,3 +367,16 @@ def test_a_forks_integer_formats_become_comfyuis_own(tmp_path, note, layout, opt
     assert found._layout_cls == layout
     assert tiny_models.relative_error(found.dequantize(), native.dequantize()) < 1e-3  # the float16 scale
     assert_draws_as(path, dense, tolerance=2e-3)  # a last bit can change how an activation is rounded
+
+
+def test_a_diffusers_unet_keeps_its_fp8_scales(tmp_path):
+    """ComfyUI renames a UNet's weights, and leaves their scales behind."""
+    layer, path = "mid_block.attentions.0.transformer_blocks.0.attn1.to_q", tmp_path / "a.safetensors"
+    tensors = {
+        "conv_in.weight": torch.zeros(1),
+        f"{layer}.weight": torch.full((32, 32), 3.0).to(torch.float8_e4m3fn),
+        f"{layer}.weight_scale": torch.tensor(0.5),
+    }
+    safetensors.torch.save_file(tensors, path)
+    found = diffusion.weights(open_model_file(path))
+    assert found.keys() == {"conv_in.weight", f"{layer}.weight"} and (found[f"{layer}.weight"] == 1.5).all()
