@@ -17,7 +17,7 @@ from comfy_extras import nodes_model_merging
 
 from comfy_nibble.errors import NibbleError
 from comfy_nibble.loaders.files import open_model_file
-from comfy_nibble.loaders.text import llama_cpp, towers
+from comfy_nibble.loaders.text import llama_cpp, mistral, towers
 from comfy_nibble.loaders.text.encoder import load_text_encoder
 from comfy_nibble.nodes.components import LoadTextEncoder
 from comfy_nibble.ops import ggml, weights
@@ -44,7 +44,9 @@ def decoded_twin(name):
     if name == "qwen35":
         tensors = {key.replace("model.", "model.language_model.", 1): value for key, value in tensors.items()}
     kind = comfy.sd.CLIPType[text_models.FAMILIES[name].clip_type.upper()]
-    return comfy.sd.load_text_encoder_state_dicts([tensors | clip.tokenizer.state_dict()], None, kind, options(name))
+    with mistral.converter_for_comfyui():
+        tensors |= clip.tokenizer.state_dict()
+        return comfy.sd.load_text_encoder_state_dicts([tensors], None, kind, options(name))
 
 
 def with_patches(clip, name, merged=False):

@@ -7,12 +7,13 @@ import gguf
 import pytest
 import sentencepiece
 import torch
+from comfy.text_encoders.flux import Mistral3Tokenizer
 from comfy.text_encoders.spiece_tokenizer import SPieceTokenizer
 from tokenizers import Tokenizer
 
 from comfy_nibble.loaders import gguf_file
 from comfy_nibble.loaders.stored import MappedFile
-from comfy_nibble.loaders.text import tokenizers
+from comfy_nibble.loaders.text import mistral, tokenizers
 from comfy_nibble.tests import text_models
 
 SEPARATOR = "\n__ggml_vocab_test__\n"
@@ -50,8 +51,10 @@ def by_json(file):
 def by_tekken(file):
     blob = tokenizers.rebuilt(file, "tekken_model")
     assert json.loads(blob.numpy().tobytes())["config"]["default_num_special_tokens"] == 3
-    tokenizer = text_models.tekken_by_transformers(blob)["tokenizer_object"]
-    return lambda text: tokenizer.encode(text, add_special_tokens=False).ids
+    with mistral.converter_for_comfyui():
+        tokenizer = Mistral3Tokenizer(tokenizer_data={"tekken_model": blob})
+    assert [token for token, _ in tokenizer.tokenize_with_weights("</s><s>")[0]] == [1, 2, 1]
+    return lambda text: tokenizer.tokenizer(text)["input_ids"]
 
 
 @pytest.mark.parametrize(

@@ -2,15 +2,12 @@
 
 import functools
 import hashlib
-import json
 import shutil
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 import comfy.model_management
-import comfy.text_encoders.flux
 import pytest
 import torch
 from comfy.text_encoders import gemma4, llama, qwen3vl, qwen35, qwen_vl
@@ -58,15 +55,6 @@ def reference(name):
     return torch.load(folder() / f"{name}.pt")
 
 
-def tekken_by_transformers(data):
-    """ComfyUI 0.30 calls transformers' converter as version 4 had it, which fails with version 5 for any Mistral."""
-    from transformers.integrations.mistral import MistralConverter
-
-    with tempfile.TemporaryDirectory() as name:
-        Path(name, "tekken.json").write_text(json.dumps(json.loads(data.numpy().tobytes())))
-        return {"tokenizer_object": MistralConverter(str(Path(name, "tekken.json"))).converted(), "legacy": False}
-
-
 @pytest.fixture(autouse=True)
 def small_towers(monkeypatch):
     """ComfyUI has an option for a language model's sizes, and constants for its towers'."""
@@ -83,7 +71,6 @@ def small_towers(monkeypatch):
             monkeypatch.setitem(constants, key, value)
     tower, sizes = qwen_vl.Qwen2VLVisionTransformer, {"num_layers": 3} | {k: v for k, v in qwen.items() if k != "depth"}
     monkeypatch.setattr(qwen_vl, "Qwen2VLVisionTransformer", lambda **given: tower(**given | sizes))
-    monkeypatch.setattr(comfy.text_encoders.flux, "load_mistral_tokenizer", tekken_by_transformers)
 
 
 def options(name):

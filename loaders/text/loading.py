@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from comfy_nibble.loaders.carrier import Carrier
-from comfy_nibble.loaders.text import running
+from comfy_nibble.loaders.text import mistral, running
 from comfy_nibble.loaders.tracking import Tracking
 from comfy_nibble.ops import arranged, ggml, layers, weights
 
@@ -24,6 +24,11 @@ class TextLoading(Tracking):
         # A string equals no torch.device, so ComfyUI does not load the CLIP at once and fill absent parts with zeros.
         options = self.options(text_encoder=True) | {"initial_device": "cpu"}
         return options | ({"dtype": torch.float32} if has_blocks else {})
+
+    def offer(self, state_dict: dict[str, Tensor]) -> dict[str, Tensor]:
+        if any(name.endswith("tekken_model") for name in state_dict):
+            self.enter_context(mistral.converter_for_comfyui())
+        return super().offer(state_dict)
 
     def adapted(self, module: Any, key: str, tensor: Tensor) -> Tensor:
         """ComfyUI has one size of vocabulary for each class. A table with a few rows more or fewer stays mapped."""
