@@ -126,7 +126,11 @@ class Compare(io.ComfyNode):
     def execute(
         cls, reference: Any, model: Any, positive: Any, latent_image: Any, seed: int, steps: int
     ) -> io.NodeOutput:
-        from comfy_nibble.measure import compare, plot, runs
+        from comfy_nibble.measure import compare, plot
+        from comfy_nibble.quantize.calibration import runs
 
         found = compare.compare(reference, model, runs.Run(positive, latent_image, seed, steps), on_load.progress())
-        return io.NodeOutput(str(found), plot.as_image(found.picture()), ui=ui.PreviewText(str(found)))
+        picture = plot.as_image(found.picture())
+        return io.NodeOutput(
+            str(found), picture, ui=ui.PreviewText(str(found)).as_dict() | ui.PreviewImage(picture, cls=cls).as_dict()
+        )

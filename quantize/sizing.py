@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import re
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 
@@ -21,8 +22,12 @@ TYPES = "Q2_K", "Q3_K", "IQ4_XS", "Q4_K", "Q5_K", "Q6_K", "Q8_0"
 
 _PLACES, _ROWS = 8, 8  # the rows on which each type is tried
 _RESOLUTION = 2e-4  # of the sizes that the search tells apart
-# How much the same relative error costs, where nothing was measured.
-_PRIOR = {"value": 2.0, "qkv": 2.0, "down": 1.5}
+# Where nothing was measured, a relative error costs in proportion to the root of the tensor's size, times these.
+_PRIOR = {
+    re.compile(r"\.((to_|add_|attn_|w[12]?)?[qk](_proj)?|query|key)\.weight$"): 0.35,
+    re.compile(r"(?i)(_mod|modulation\w*|adaln\w*|norm\d?\w*\.linear|emb_layers|time_emb_proj)\."): 0.4,
+    families.ROLES["down"]: 1.3,
+}
 
 
 def predicted_errors(
@@ -32,7 +37,7 @@ def predicted_errors(
     guessed, measured = {}, {}
     for done, (weight, steps) in enumerate(choices.items()):
         tick(done, len(choices))
-        rows, layer = _sample(weight), layers.get(weight)
+        rows, layer = _sample(weight).nan_to_num(0, 0, 0), layers.get(weight)  # the encoder reports the damage
         cost = layer.importance if layer else torch.ones(rows.shape[1])
         signal = float(rows.square().sum(0) @ cost.double())
         if layer and layer.hessian:
@@ -70,8 +75,7 @@ def _error(rows: Tensor, step: Step, cost: Tensor) -> float:
 
 
 def _prior(weight: Weight) -> float:
-    roles = (factor for role, factor in _PRIOR.items() if families.ROLES[role].search(weight.name))
-    return max(roles, default=1.0)
+    return math.sqrt(weight.numel) * next((k for role, k in _PRIOR.items() if role.search(weight.name)), 1.0)
 
 
 class Frontier:
@@ -90,7 +94,7 @@ class Frontier:
             later -= more.min()
             sizes, errors = (sizes[:, None] + more).ravel(), (errors[:, None] + worse).ravel()
             kept = np.lexsort((errors, sizes))
-            kept = kept[np.diff(np.minimum.accumulate(errors[kept]), prepend=np.inf) < 0]
+            kept = kept[errors[kept] < np.minimum.accumulate(np.append(np.inf, errors[kept]))[:-1]]
             classes = np.ceil(np.log((sizes[kept] + later) / (sizes[kept[0]] + later)) / _RESOLUTION)
             kept = kept[np.diff(classes, append=np.inf) > 0]
             sizes, errors = sizes[kept], errors[kept]

@@ -83,6 +83,15 @@ def test_the_weighted_error_is_below_libggmls_with_the_same_importance(name, spr
 
 
 @each_block_type
+def test_the_weights_do_not_shrink(name, route):
+    """Q3_K keeps a fifth of its shrinkage. Least squares alone would lose the whole squared relative error."""
+    weight = like_trained()
+    decoded = round_trip(weight, name)
+    lost = 1 - (decoded.double() * weight).sum() / weight.double().square().sum()
+    assert abs(lost) < max(0.25 * (error(decoded, weight) / error(weight, 0)) ** 2, 5e-4)
+
+
+@each_block_type
 def test_columns_of_no_importance_are_still_kept(name, route):
     weight, plain = like_trained(8), error(round_trip(like_trained(8), name), like_trained(8))
     assert error(round_trip(weight, name, torch.zeros(1024)), weight) == pytest.approx(plain, rel=1e-3)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.nn.functional import one_hot, pad
 
 from comfy_nibble.errors import NibbleError
 
@@ -38,6 +38,14 @@ def products(x: Tensor) -> tuple[Tensor, Tensor]:
     """float32 inputs [n, columns] -> what they add to `Hessian.blocks` and to `Hessian.sketch`."""
     groups = _grouped(x, BLOCK).transpose(0, 1)
     return (groups.mT @ groups).flatten(0, 1)[: x.shape[1]], x.T @ folded(x, min(RANK, x.shape[1]))
+
+
+def uncorrelated(squares: Tensor) -> tuple[Tensor, Tensor]:
+    """The same, for inputs of which only each column's sum of squares is known."""
+    columns, rank = torch.arange(len(squares)), min(RANK, len(squares))
+    return one_hot(columns % BLOCK, BLOCK) * squares[:, None], one_hot(columns % rank, rank) * (
+        squares * signs(len(squares))
+    )[:, None]
 
 
 class Hessian(NamedTuple):

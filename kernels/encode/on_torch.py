@@ -35,6 +35,9 @@ class _Runs:
     def block_extremes(self, value: Tensor) -> Values:
         return value.amin(1, keepdim=True), value.amax(1, keepdim=True)
 
+    def block_sum(self, value: Tensor) -> Tensor:
+        return value.sum(1, keepdim=True)
+
     def least(self, trials: Trials, attempt: Callable[..., Values], results: int) -> Values:
         best = attempt(*trials[0])
         for trial in trials[1:]:

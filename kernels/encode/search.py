@@ -28,6 +28,8 @@ class Runs(Protocol):
     def block_extremes(self, value: Value) -> Values:
         """The lowest and highest of `value` among the runs of each block."""
 
+    def block_sum(self, value: Value) -> Value: ...
+
     def least(self, trials: Trials, attempt: Callable[[Value, Value], Values], results: int) -> Values:
         """An attempt gives an error and `results` values. Run by run, those with the least error."""
 
@@ -43,10 +45,12 @@ class Effort(NamedTuple):
     fits: (span, shift). A run's range covers `span` levels, moved `shift` levels off centre. Without an offset,
         the weight of largest magnitude lands on level `span`.
     roundings: what is added to the best fit's scale and offset, in the block's units, before they are rounded.
+    regain: the share of a block's shrinkage that is undone. In the finest types, float16 cannot express so little.
     """
 
     fits: Trials
     roundings: Trials = ((0, 0),)
+    regain: float = 1.0
 
 
 def _grid(firsts: Sequence[float], seconds: Sequence[float] = (0,)) -> Trials:
@@ -61,11 +65,11 @@ _SIDES, _CORNERS = _grid((-0.5, 0.5)), _grid((-0.5, 0.5), (-0.5, 0.5))
 _SHIFTS = (-0.33, 0, 0.33)
 _NON_LINEAR = _grid(_spans(-113, -141, 5) + _spans(104, 127, 5))
 EFFORTS = {
-    "Q8_0": Effort(_grid(_spans(-128, -123, 6))),
-    "Q6_K": Effort(_grid(_spans(-26, -32.4, 11)), _SIDES),
+    "Q8_0": Effort(_grid(_spans(-128, -123, 6)), regain=0),
+    "Q6_K": Effort(_grid(_spans(-26, -32.4, 11)), _SIDES, regain=0),
     "Q5_K": Effort(_grid((29.8, 30.6, 31.4), _SHIFTS), _CORNERS),
     "Q4_K": Effort(_grid((14.45, 15.05, 15.65), _SHIFTS), _CORNERS),
-    "Q3_K": Effort(_grid(_spans(-2.8, -5, 9) + [3.2, 3.7]), _SIDES),
+    "Q3_K": Effort(_grid(_spans(-2.8, -5, 9) + [3.2, 3.7]), _SIDES, regain=0.8),
     "Q2_K": Effort(_grid((2.7, 3.3, 3.9), (-0.25, 0, 0.25)), _CORNERS),
     "Q5_1": Effort(_grid(_spans(29.3, 31.4, 4), _SHIFTS)),
     "Q5_0": Effort(_grid(_spans(-14, -16.6, 8))),
@@ -151,6 +155,16 @@ def _unit(runs: Runs, wanted: Value, product: Product, reach: int) -> Value:
     return size.where(exact > 0, -size).where(peak.abs() * reach > HALF_STEP / 2, 0.0)
 
 
+def _unshrunk(
+    runs: Runs, units: Sequence[Value], miss_of: Callable[[Value], Value], share: float, q: Field
+) -> list[Value]:
+    """The least error leaves a block a little small. Noise averages out over the inputs, but that loss adds up."""
+    lost, whole = map(runs.block_sum, runs.sums(lambda x, weigh: ((weighed := weigh(x)) * miss_of(x), weighed * x)))
+    most = 4 / (len(q.table) or q.highest - q.lowest + 1) ** 2  # about three times the usual loss
+    gain = (lost * _inverse(whole - lost) * share).clamp(-most, most) + 1
+    return [(unit * gain).clamp(-HALF_MAX, HALF_MAX).half().float() for unit in units]
+
+
 def search(runs: Runs, layout: Layout) -> Found:
     effort, q, affine = EFFORTS[layout.format.name], layout.q, layout.offset
     lowest, highest = runs.extremes()
@@ -169,15 +183,18 @@ def search(runs: Runs, layout: Layout) -> Found:
         centred = best_offset + (best_scale - count * units[0]) * mean_level
         return count, _round(centred * per_unit[1] + offset_nudge, affine.count)
 
-    def rounder(counts: Values) -> tuple[Callable[[Value], Value], Callable[[Value], Value]]:
-        """Functions from a weight to its place among the levels, and to its error."""
-        scale, *offset = (unit * count for unit, count in zip(units, counts, strict=True))
-        per_scale = _inverse(scale)
+    def rounder(
+        counts: Values, stored: Sequence[Value] = ()
+    ) -> tuple[Callable[[Value], Value], Callable[[Value], Value]]:
+        """Functions from a weight to its place among the levels, and to its error if `stored` replace the units."""
+        chosen = [unit * count for unit, count in zip(units, counts, strict=True)]
+        held = [unit * count for unit, count in zip(stored, counts, strict=True)] if stored else chosen
+        per_scale = _inverse(chosen[0])
 
-        def lifted(x: Value) -> Value:
-            return x - offset[0] if affine else x
+        def place(x: Value) -> Value:
+            return (x - chosen[1] if affine else x) * per_scale
 
-        return lambda x: lifted(x) * per_scale, lambda x: lifted(x) - scale * _level(runs, lifted(x) * per_scale, q)
+        return place, lambda x: (x - held[1] if affine else x) - held[0] * _level(runs, place(x), q)
 
     def attempt(*nudges: Value) -> Values:
         counts = counts_near(*nudges)
@@ -186,14 +203,15 @@ def search(runs: Runs, layout: Layout) -> Found:
 
     several = len(effort.roundings) > 1
     counts = runs.least(effort.roundings, attempt, len(units)) if several else counts_near(*effort.roundings[0])
-    place_of, miss_of = rounder(counts)
+    stored = _unshrunk(runs, units, rounder(counts)[1], effort.regain, q) if effort.regain else units
+    place_of, miss_of = rounder(counts, stored)
     error, energy = runs.sums(lambda x, _: ((miss := miss_of(x)) * miss, x * x))
 
     def code(x: Value) -> Value:
         return runs.nearest(place_of(x), q.table, range(len(q.table))) if q.table else _round(place_of(x), q) - q.bias
 
     codes = {q: runs.each(code)}
-    for product, unit, count in zip(products, units, counts, strict=True):
+    for product, unit, count in zip(products, stored, counts, strict=True):
         codes[product.unit], codes[product.count] = runs.half_bits(unit * product.sign), count - product.count.bias
     floor, ceiling = layout.limits
     return Found(codes, error.where((lowest >= floor) & (highest <= ceiling), error * float("nan")), energy)

@@ -12,12 +12,11 @@ from comfy_nibble.errors import ModelFileError
 from comfy_nibble.kernels.encode.hessian import BLOCK, RANK
 from comfy_nibble.loaders import gguf_file, stored
 from comfy_nibble.quantize import disk
-from comfy_nibble.quantize.calibration.sums import Calibration, Layer, Sums
+from comfy_nibble.quantize.calibration.sums import LARGE, Calibration, Layer, Sums
 
 VERSION = 1
 _VERSION_KEY, _SAME_KEY = "nibble.calibration.version", "nibble.calibration.same_inputs"
-_LARGE = "blocks", "sketch"
-_LEAVES = *_LARGE, "signature", "noise", "effect", "in_sum2", "counts"
+_LEAVES = *LARGE, "signature", "noise", "effect", "in_sum2", "counts"
 _AGAIN = "Calibrate the model again, or download the file again."
 
 
@@ -28,7 +27,7 @@ def save(calibration: Calibration, target: Path) -> None:
         if owner != name:
             same[name] = owner
         for leaf in _LEAVES:
-            if leaf in layer.sums and (owner == name or leaf not in _LARGE):
+            if leaf in layer.sums and (owner == name or leaf not in LARGE):
                 tensors[f"{name}.{leaf}"] = layer.sums[leaf].contiguous().numpy()
     with disk.publishing(target, sum(tensor.nbytes + 1024 for tensor in tensors.values()), overwrite=False) as file:
         writer = gguf.GGUFWriter(file.name, "imatrix")
@@ -56,6 +55,8 @@ def load(path: Path) -> Calibration:
     for name, totals in found.items():
         if fault := _fault(totals):
             raise ModelFileError(path, f"is damaged: the entry for {name!r} {fault}. {_AGAIN}")
+        if "sketch" in totals and not totals["counts"]:  # we save no layer that saw nothing
+            raise stored.incomplete(path, "it ends in zeros")
     layers = {name: Layer(totals) for name, totals in found.items() if totals["counts"] > 0}
     if not layers:
         raise ModelFileError(path, f"has no statistics for any layer. {_AGAIN}")
@@ -73,10 +74,10 @@ def _from_gguf(part: stored.MappedFile) -> tuple[dict[str, Sums], int]:
         name, _, leaf = key.rpartition(".")
         if leaf in _LEAVES:
             values = tensor.decode().clone()
-            found[name][leaf] = values if leaf in _LARGE else values.flatten()
+            found[name][leaf] = values if leaf in LARGE else values.flatten()
     try:
         for name, owner in json.loads(file.metadata.get(_SAME_KEY, "{}")).items():
-            found[name] |= {leaf: found[owner][leaf] for leaf in _LARGE}
+            found[name] |= {leaf: found[owner][leaf] for leaf in LARGE}
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise ModelFileError(path, f"is damaged: it refers to layers that it lacks. {_AGAIN}") from error
     runs = file.metadata.get("imatrix.chunk_count")

@@ -26,7 +26,7 @@ def linear_layers(model: torch.nn.Module) -> dict[str, Any]:
     return {
         f"{name}.weight": layer
         for name, layer in model.named_modules()
-        if hasattr(layer, "in_features") and hasattr(layer, "weight") and not hasattr(layer, "num_experts")
+        if any(kind.__name__ == "Linear" for kind in type(layer).__mro__) and hasattr(layer, "in_features")
     }
 
 
@@ -55,7 +55,7 @@ class Recorder(ExitStack):
 
     @torch.compiler.disable
     def _see(self, name: str, layer: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor | None:
-        if not inputs or not output.numel() or (self._probed and name not in self._probed):
+        if len(inputs) != 1 or not output.numel() or (self._probed and name not in self._probed):
             return None
         x = inputs[0].detach()
         with torch.autocast(x.device.type, enabled=False):

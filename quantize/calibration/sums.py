@@ -5,9 +5,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from comfy_nibble.kernels.encode.hessian import Hessian, signs
+from comfy_nibble.kernels.encode.hessian import Hessian, signs, uncorrelated
 
 Sums = dict[str, Tensor]  # float32, by the names that docs/calibration.md explains
+LARGE = "blocks", "sketch"
 SIGNED_ROWS = 64
 
 
@@ -41,11 +42,14 @@ class Layer:
         return self.sums.get("signature")
 
     def __add__(self, other: "Layer") -> "Layer":
-        ours, theirs = self.sums, other.sums
-        total = ours | theirs | {leaf: ours[leaf] + theirs[leaf] for leaf in ours.keys() & theirs.keys()}
-        if ("sketch" in ours) != ("sketch" in theirs):  # an imatrix has none, and they must cover the same inputs
-            return Layer(total | (ours if "sketch" in ours else theirs))
-        return Layer(total)
+        ours, theirs = self._completed(), other._completed()
+        return Layer(ours | theirs | {leaf: ours[leaf] + theirs[leaf] for leaf in ours.keys() & theirs.keys()})
+
+    def _completed(self) -> Sums:
+        """An imatrix does not say how the inputs vary together."""
+        return (
+            self.sums if self.hessian else self.sums | dict(zip(LARGE, uncorrelated(self.sums["in_sum2"]), strict=True))
+        )
 
 
 @dataclass(frozen=True)
@@ -66,7 +70,7 @@ def shared(layers: dict[str, Layer]) -> dict[str, Layer]:
     result = {}
     for name, layer in layers.items():
         first = firsts.setdefault(layer.sums["in_sum2"].numpy().tobytes(), layer.sums)
-        large = {leaf: first[leaf] for leaf in ("blocks", "sketch") if leaf in first and leaf in layer.sums}
+        large = {leaf: first[leaf] for leaf in LARGE if leaf in first and leaf in layer.sums}
         same = all(torch.equal(tensor, layer.sums[leaf]) for leaf, tensor in large.items())
         result[name] = Layer(layer.sums | large) if same else layer
     return result
