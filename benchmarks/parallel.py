@@ -11,6 +11,8 @@ from typing import Any
 from unittest import mock
 
 import comfy.model_management as host
+import gguf
+import numpy as np
 import psutil
 import torch
 import torch.distributed as dist
@@ -20,16 +22,40 @@ from comfy_nibble.loaders.model import load_model
 from comfy_nibble.measure import meters
 from comfy_nibble.ops.stored import stored_layers
 from comfy_nibble.parallel import devices as device_lists
-from comfy_nibble.parallel import pool
-from comfy_nibble.parallel.model import parallel
+from comfy_nibble.parallel import pool, steps
+from comfy_nibble.parallel.model import KEY, parallel
 from comfy_nibble.tests import gguf_files, tiny_models
 
 SIZES = {"flux": {"hidden": 1024, "depth": 1, "single": 2}, "wan": {"hidden": 1024, "depth": 3}}
 
 
-def touched(process: psutil.Process, path: Path) -> int:
-    """The bytes of the file that are mapped in, which is an upper bound on what the process has read."""
-    return sum(mapping.rss for mapping in process.memory_maps() if mapping.path == str(path))
+def report_memory(path: Path, devices: str) -> None:
+    """At Flux's real width, since a file is mapped in pieces of up to 2 MB. The blocks are random and never run."""
+    writer, rng = gguf.GGUFWriter(path, "flux"), np.random.default_rng(0)
+    for name, shape in tiny_models.shapes("flux", hidden=3072, depth=1, single=1).items():
+        if len(shape) == 2:
+            blocks = rng.integers(256, size=(shape[0], shape[1] // 32 * 18), dtype=np.uint8)
+            writer.add_tensor(name, blocks, raw_dtype=gguf.GGMLQuantizationType.Q4_0)
+        else:
+            writer.add_tensor(name, np.ones(shape, np.float32))
+    for write in (
+        writer.write_header_to_file,
+        writer.write_kv_data_to_file,
+        writer.write_tensors_to_file,
+        writer.close,
+    ):
+        write()
+    model = parallel(load_model(path, "exact"), devices, "sharded")
+    ranks, shared = steps.share(model, model.get_attachment(KEY))
+    assert shared.shards and ranks.workers[0].process
+    count, stored = len(ranks.devices), sum(layer.weight.nbytes for layer in stored_layers(model.model).values())
+    held = sum(shard.to_local().untyped_storage().nbytes() for shard in shared.shards.state().values())
+    print(f"{stored / 1e6:.0f} MB of weights, sharded over {count} ranks")
+    print(f"  a rank's shards, over 1/N of the weights: {at_most(held * count / stored, 1.15, digits=3)}")
+    if hasattr(psutil.Process, "memory_maps"):
+        mappings = psutil.Process(ranks.workers[0].process.pid).memory_maps()
+        read = sum(mapping.rss for mapping in mappings if mapping.path == str(path))
+        print(f"  a worker has mapped in {read / path.stat().st_size:.0%} of the file")
 
 
 def report_speed(family: str, path: Path, devices: str, size: int, rounds: int) -> None:
@@ -45,17 +71,9 @@ def report_speed(family: str, path: Path, devices: str, size: int, rounds: int) 
         return run
 
     runs = {name: step(parallel(model, devices, name), count) for name in ("sharded", "replicated")}
-    runs["sharded"]()
-    ranks, stored = pool.running(), sum(layer.weight.nbytes for layer in stored_layers(model.model).values())
-    assert ranks and ranks.workers[0].process
-    (shards,) = (shared.shards for shared in ranks.models.values() if shared.shards)
-    held = sum(shard.to_local().nbytes for shard in shards.state().values())
-    print(f"{family}, Q4_0, {stored / 1e6:.0f} MB, {(size // 2) ** 2} image tokens, {count} ranks")
-    print(f"  a rank's shards, over 1/N of the weights: {at_most(held * count / stored, 1.15, digits=3)}")
-    if hasattr(psutil.Process, "memory_maps"):
-        read = touched(psutil.Process(ranks.workers[0].process.pid), path)
-        print(f"  a worker has mapped in {read / path.stat().st_size:.0%} of the file")
+    print(f"{family}, Q4_0, {(size // 2) ** 2} image tokens, {count} ranks")
     runs["one"] = step(model, 1)
+    runs["sharded"]()
     with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as exchanges:
         error = tiny_models.relative_error(runs["replicated"](), runs["one"]())
     sent = sum(sum(call.args[3][1:]) for call in exchanges.call_args_list)
@@ -101,6 +119,7 @@ def main() -> None:
                 gguf_files.write(path, tiny_models.state_dict(family, **sizes), "Q4_0")
                 report_speed(family, path, devices, args.size, args.rounds)
                 host.unload_all_models()
+            report_memory(Path(folder, "wide.gguf").resolve(), devices)
             report_faults(Path(folder, "flux.gguf"), devices)
         finally:
             pool.stop()

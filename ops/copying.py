@@ -54,10 +54,10 @@ def _encoded(like: Any, values: Tensor) -> Any:
     """`values` in the format of `like`, with fresh scales."""
     if getattr(like._params, "transposed", False):
         return _encoded(like.t(), values.t()).t()
-    options = {"scale": "recalculate"} if values.any() else {}  # a scale of 0 would give NaN
     if not values.isfinite().all():
         raise _refusal("cannot hold the source's infinite or NaN values")
-    encoded = like.requantize_from_float(values.contiguous(), **options)
+    scale = "recalculate" if values.any() else values.new_ones(())  # a scale of 0 would give NaN
+    encoded = like.requantize_from_float(values.contiguous(), scale=scale)
     if format_of(encoded) != format_of(like):
         raise _refusal("has a format with no encoder")
     return encoded

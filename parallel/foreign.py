@@ -12,7 +12,7 @@ from torch.nn import Module
 from comfy_nibble.errors import NibbleError
 from comfy_nibble.parallel.wire import Unsendable, described
 
-_OURS = ("comfy", "comfy_nibble", "torch")
+_OURS = ("comfy", "comfy_nibble", "torch", "einops")  # what every rank builds its model from
 
 
 def refuse_rivals(patcher: Any) -> None:
@@ -33,7 +33,7 @@ def _is_foreign(function: Any) -> bool:
     return described(function).partition(".")[0] not in _OURS
 
 
-def _changes(net: Module) -> Iterator[str]:
+def changes(net: Module) -> Iterator[str]:
     methods: dict[type, dict[str, Any]] = {}
     for name, module in net.named_modules(prefix="diffusion_model"):
         kind = type(module)
@@ -62,5 +62,5 @@ def require_repeatable(patcher: Any) -> None:
         ),
     ):
         raise Unsendable(f"the model has {problem}")
-    for problem in _changes(patcher.model.diffusion_model):
+    for problem in changes(patcher.model.diffusion_model):
         raise Unsendable(problem)

@@ -82,7 +82,7 @@ class Shards:
         self._gathering: dict[int, Any] = {}
         self._lent: list[tuple[Any, Any]] = []
 
-    def state(self) -> dict[str, Tensor]:
+    def state(self) -> dict[str, Any]:
         """Every shard, as a DTensor, under a name that includes the format of its bytes."""
         return {
             f"{name}.weight.{plane} {copying.format_of(members[name][1])}": getattr(holder, slot)

@@ -39,10 +39,17 @@ def line_to(address: tuple[str, int]) -> Line:
 
 def _listen(line: Line, inbox: queue.SimpleQueue[Any]) -> NoReturn:
     """Ends the process even in the middle of a collective, and even if ComfyUI was killed."""
+    store = None
     for message in line:
+        if isinstance(message, dict) and not line.connection:
+            store = message.get("file")
         if message == "restart":
             os._exit(RESTART)
         inbox.put(message)
+    if store:  # ComfyUI did not get to remove its private folder
+        with contextlib.suppress(OSError):
+            os.remove(store)
+            os.rmdir(os.path.dirname(store))
     os._exit(0)
 
 

@@ -28,7 +28,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate
 from torch.distributed.tensor.debug import CommDebugMode
 
 from comfy_nibble.ops import copying, ggml, sealing
-from comfy_nibble.parallel import families, group, pool, sequence, wire
+from comfy_nibble.parallel import families, foreign, group, pool, sequence, wire
 from comfy_nibble.parallel.replicas import Replicas
 from comfy_nibble.tests.tiny_models import relative_error
 
@@ -266,6 +266,7 @@ def family_agrees(case):
     net = kind(**config, dtype=torch.float32, operations=comfy.ops.manual_cast)
     for i, parameter in enumerate(net.parameters()):
         parameter.copy_(noise(*parameter.shape, seed=i) * parameter[0].numel() ** -0.5)
+    assert not list(foreign.changes(net))
     arguments = sequence.named(net._forward, args, kwargs) | {"transformer_options": {}}
     rows, own = {}, {}
 

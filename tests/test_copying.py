@@ -51,7 +51,7 @@ def test_a_quantized_destination_keeps_its_format_and_takes_the_values(kind, rou
             assert stored(to) == stored(quantized(kind, values))
 
 
-@pytest.mark.parametrize("kind", ERRORS)
+@pytest.mark.parametrize("kind", [*ERRORS, "nvfp4", "mxfp8"])
 def test_zeros_and_the_destinations_dtype_survive(kind):
     to = quantized(kind, noise(*SHAPE).bfloat16())
     assert not to.copy_(torch.zeros(SHAPE)).dequantize().any()

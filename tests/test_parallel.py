@@ -467,3 +467,4 @@ def test_killing_comfyui_ends_its_workers(tmp_path):
             assert listeners(comfyui) == {"127.0.0.1"}
             comfyui.kill()
             wait_for(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE)
+    assert not list(tmp_path.glob("nibble-*/store"))
