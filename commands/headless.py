@@ -91,7 +91,11 @@ def validate(workflow: Workflow, prompt_id: str) -> tuple[Workflow, list[str]]:
     import nodes
     import server
 
+    from comfy_nibble.nodes import migration
+
     host = server.PromptServer.instance
+    for node in workflow.values():  # the server does this for our own nodes only
+        migration.respell(node)
     workflow = host.trigger_on_prompt({"prompt": workflow})["prompt"]
     host.node_replace_manager.apply_replacements(workflow)
     if missing := sorted({node["class_type"] for node in workflow.values()} - nodes.NODE_CLASS_MAPPINGS.keys()):

@@ -57,8 +57,8 @@ def _torn(tensor: StoredTensor, start: int, following: list[StoredTensor]) -> bo
 
 def non_finite(file: ModelFile) -> list[str]:
     """The tensors that hold or decode to NaN or infinity. Reads the whole file, a few megabytes at a time."""
-    tensors = tqdm(file.tensors.items(), unit="tensor", leave=False, delay=0.5, disable=None)
-    return [name for name, tensor in tensors if not _finite(tensor)]
+    names = tqdm(list(file.tensors), unit="tensor", leave=False, delay=0.5, disable=None)  # a bar must hold no mapping
+    return [name for name in names if not _finite(file.tensors[name])]
 
 
 def _finite(tensor: StoredTensor) -> bool:

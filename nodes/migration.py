@@ -1,6 +1,7 @@
 """Workflows that were made for other GGUF packs, or on another system, run on our nodes."""
 
-import functools
+import unicodedata
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import nodes
@@ -58,21 +59,32 @@ async def register() -> None:
 
 def migrated(request: Any) -> Any:
     """The body of a POST /prompt. ComfyUI's own replacing fails on a node that lacks `_meta` or an optional input."""
-    schema_of = functools.cache(lambda kind: nodes.NODE_CLASS_MAPPINGS[kind].INPUT_TYPES())
     for node in request.get("prompt", {}).values():
         kind, inputs = node.get("class_type", ""), node.get("inputs", {})
         if kind in OLD_LOADERS and kind not in nodes.NODE_CLASS_MAPPINGS:
             kind, names, defaults = OLD_LOADERS[kind]
             inputs = dict(defaults) | {new: inputs[old] for old, new in names.items() if old in inputs}
             node.update(class_type=kind, inputs=inputs)
-        if kind.startswith("Nibble") and kind in nodes.NODE_CLASS_MAPPINGS:
-            for name, (_, details) in (schema_of(kind)["required"] | schema_of(kind).get("optional", {})).items():
-                if isinstance(inputs.get(name), str):
-                    inputs[name] = _respelled(inputs[name], details.get("options", ()))
+        if kind.startswith("Nibble"):
+            respell(node)
     return request
 
 
-def _respelled(value: str, options: list[str]) -> str:
-    """The one choice that differs from `value` only as Windows allows: in letter case, or in its slashes."""
-    alike = [option for option in options if option.lower().replace("\\", "/") == value.lower().replace("\\", "/")]
-    return alike[0] if len(alike) == 1 else value
+def respell(node: dict[str, Any]) -> None:
+    """Gives a node's class and choices the spelling that they have on this machine."""
+    node["class_type"] = kind = _respelled(node["class_type"], nodes.NODE_CLASS_MAPPINGS.keys() | OLD_LOADERS.keys())
+    schema = nodes.NODE_CLASS_MAPPINGS[kind].INPUT_TYPES() if kind in nodes.NODE_CLASS_MAPPINGS else {}
+    for name, (form, *details) in {**schema.get("required", {}), **schema.get("optional", {})}.items():
+        choices = details[0].get("options", ()) if form == "COMBO" and details else form
+        if isinstance(value := node.get("inputs", {}).get(name), str) and isinstance(choices, list | tuple):
+            node["inputs"][name] = _respelled(value, choices)
+
+
+def _respelled(value: str, choices: Iterable[Any]) -> str:
+    """The one choice that differs only as Windows or macOS allows: in letter case, slashes or the form of accents."""
+
+    def plain(text: str) -> str:
+        return unicodedata.normalize("NFC", text).lower().replace("\\", "/")
+
+    alike = {choice for choice in choices if isinstance(choice, str) and plain(choice) == plain(value)}
+    return alike.pop() if len(alike) == 1 else value

@@ -64,6 +64,7 @@ def join(store: Any, rank: int, ranks: int, own: torch.device, nccl: bool, addre
 def store_at(place: str, port: int = 0, **options: Any) -> Any:
     """Where the ranks meet: a file, which opens no port, or an address."""
     stores: Any = dist
+    options["use_libuv"] = sys.platform != "win32"  # torch's Windows builds lack it
     return stores.TCPStore(place, port, timeout=timedelta(seconds=30), **options) if port else stores.FileStore(place)
 
 

@@ -78,7 +78,10 @@ class Pool:
             setup["port"] = bound.getsockname()[1]
             store = group.store_at(address, setup["port"], is_master=True, master_listen_fd=bound.detach())
         else:
-            folder = self._resources.enter_context(tempfile.TemporaryDirectory(prefix="nibble-"))
+            # Windows removes no file that a dying worker still has open.
+            folder = self._resources.enter_context(
+                tempfile.TemporaryDirectory(prefix="nibble-", ignore_cleanup_errors=True)
+            )
             setup |= {"port": 0, "file": str(Path(folder, "store"))}
             store = group.store_at(setup["file"])
         logging.info("Nibble: starting ranks on %s", ", ".join(self.devices[1:]))

@@ -71,9 +71,9 @@ async function switchToNibble() {
   await changeTracker.updateState([workflow], changeTracker.undoQueue); // as a redo does, so that Undo takes it back
 }
 
-// A workflow from Windows may differ from our lists in letter case and in its slashes.
+// A workflow from Windows or macOS may differ from our lists in letter case, slashes or the form of accents.
 function respell(node) {
-  const plain = (text) => String(text).toLowerCase().replaceAll("\\", "/");
+  const plain = (text) => String(text).normalize().toLowerCase().replaceAll("\\", "/");
   for (const widget of (node.comfyClass?.startsWith("Nibble") && node.widgets) || []) {
     const choices = Array.isArray(widget.options.values) ? widget.options.values : [];
     const alike = choices.filter((choice) => plain(choice) === plain(widget.value));
