@@ -21,7 +21,7 @@ from comfy_nibble.kernels.encode.search import EFFORTS
 from comfy_nibble.loaders import kinds
 from comfy_nibble.measure import plot
 from comfy_nibble.ops import ggml
-from comfy_nibble.quantize import convert, families, presets, sources, tuning
+from comfy_nibble.quantize import families, presets, sources, tuning
 from comfy_nibble.quantize.calibration import files
 from comfy_nibble.quantize.calibration.probes import Prober
 from comfy_nibble.quantize.calibration.recorder import Recorder
@@ -29,6 +29,7 @@ from comfy_nibble.quantize.calibration.sums import Calibration, Layer
 from comfy_nibble.quantize.encoding import Encoder, Piece
 from comfy_nibble.quantize.plans import Plan
 from comfy_nibble.quantize.recipes import Recipe
+from comfy_nibble.quantize.tuning import file_size
 
 Weights = dict[str, Tensor]
 PLOTTED = "Q2_K", "Q3_K_S", "Q3_K_M", "Q4_K_S", "Q4_K_M", "Q5_K_M", "Q6_K", "Q8_0"
@@ -72,10 +73,10 @@ def vit() -> Subject:
 
     from comfy_nibble.tests import ddpm
 
-    drawn = ddpm.draw(ddpm.model(ddpm.state_dict()), count=22, steps=8).clamp(-1, 1)
+    drawn = ddpm.draw(ddpm.model(ddpm.state_dict()), count=38, steps=8).clamp(-1, 1)
     images = torch.nn.functional.interpolate(drawn, 224, mode="bicubic")
     model = ViTModel.from_pretrained("google/vit-base-patch16-224", add_pooling_layer=False)
-    return _encoder(model, images[6:], images[:6], 1)
+    return _encoder(model, torch.cat((images[6:], images[6:].flip(-1))), images[:6], 1)
 
 
 def _sampler(patcher: Any, calibrating: list[Any], held_out: list[Any]) -> Subject:
@@ -145,10 +146,6 @@ def by_us(plan: Plan) -> Weights:
         if step.type in EFFORTS:
             encoder.run(step, take)
     return found
-
-
-def file_size(plan: Plan) -> int:
-    return convert.header_size(plan) + sum(step.size + -step.size % 32 for step in plan.steps)
 
 
 class Trial:

@@ -86,7 +86,9 @@ def run(args: argparse.Namespace) -> None:
         source = live.with_loras(source, args.lora) if args.lora else source
     if not args.dry_run:  # before the planning, which can take a minute
         convert.check_target(source, target, args.overwrite)
-    plan = tuning.make(source, preset, recipe, container, calibration, device=calibration and meters.default_device())
+    plan = tuning.make(
+        source, preset, recipe, container, calibration, device=meters.default_device() if calibration else None
+    )
     if args.dry_run:
         print(report.preview(plan))
         return

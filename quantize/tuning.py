@@ -64,8 +64,6 @@ def _noted(plan: Plan, note: str) -> Plan:
 
 
 def _sized(plan: Plan, layers: dict[Weight, Layer], progress: Progress) -> Plan:
-    if plan.container == presets.SAFETENSORS:
-        raise NibbleError("A size target makes a GGUF file. End the output's name in .gguf.")
     target, choices = plan.recipe.size, plans.alternatives(plan, sizing.TYPES)
     fixed = convert.header_size(plan) + sum(_room(step) for step in plan.steps if step.weight not in choices)
     _require_room(plan, fixed + sum(min(map(_room, steps)) for steps in choices.values()))
@@ -79,9 +77,14 @@ def _sized(plan: Plan, layers: dict[Weight, Layer], progress: Progress) -> Plan:
     nearest = min((p for p in presets.presets().values() if p.file_type), key=lambda p: abs(plans.bits(p.type) - bits))
     plan = replace(plan, preset=replace(plan.preset, file_type=nearest.file_type))
     measured = any(layer.sensitivity is not None for layer in layers.values())
-    size = fixed + sum(map(_room, chosen.values()))
+    size = file_size(plan)
     note = f"Size: {size:,} of {target:,} bytes, with types chosen by {'measured' if measured else 'estimated'} effect."
     return _noted(plan, note + " A larger file, up to the target, would be no better." * (size < 0.99 * target))
+
+
+def file_size(plan: Plan) -> int:
+    """Of the plan's GGUF, to the byte."""
+    return convert.header_size(plan) + sum(map(_room, plan.steps))
 
 
 def _room(step: Step) -> int:

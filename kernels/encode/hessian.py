@@ -15,7 +15,8 @@ from comfy_nibble.errors import NibbleError
 
 BLOCK, RANK = 32, 256
 CHUNK = 256  # columns that are encoded together: whole blocks of every type
-_DAMPING, _FEW_SAMPLES = 0.02, 0.2
+_DAMPING, _FEW_SAMPLES = 0.03, 0.5
+_LOUDEST = 30  # times the RMS that nine columns in ten stay under
 
 
 @cache
@@ -26,7 +27,7 @@ def signs(count: int) -> Tensor:
 
 
 def _grouped(x: Tensor, size: int) -> Tensor:
-    return (pad(x, (0, spare)) if (spare := -x.shape[1] % size) else x).unflatten(1, (-1, size))
+    return (pad(x, (0, spare)) if (spare := -x.shape[1] % size) else x).reshape(len(x), -1, size)
 
 
 def folded(x: Tensor, rank: int) -> Tensor:
@@ -49,11 +50,11 @@ def uncorrelated(squares: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class Hessian(NamedTuple):
-    """Sums over `count` inputs."""
+    """Sums over `samples` inputs."""
 
     blocks: Tensor  # [columns, BLOCK]: each column times the columns of its block
     sketch: Tensor  # [columns, rank]: each column times the folded input
-    count: float
+    samples: float
 
 
 class Chunk(NamedTuple):
@@ -68,7 +69,7 @@ class Chunk(NamedTuple):
 
 def factorized(hessian: Hessian) -> list[Chunk]:
     """float32 on the CPU. Chunks are encoded first to last, each in the knowledge that the later ones will adapt."""
-    blocks, sketch = (part.cpu().double() / hessian.count for part in (hessian.blocks, hessian.sketch))
+    blocks, sketch = (part.cpu().double() / hessian.samples for part in (hessian.blocks, hessian.sketch))
     (columns, size), rank = blocks.shape, sketch.shape[1]
     squares = blocks[torch.arange(columns), torch.arange(columns) % size]
     core = folded(sketch.T, rank)
@@ -77,16 +78,19 @@ def factorized(hessian: Hessian) -> list[Chunk]:
     root = _cholesky((core + core.T) / 2 + torch.diag(1e-3 * _grouped(squares[None], rank).sum(1)[0] + floor))
     basis = torch.linalg.solve_triangular(root, sketch.T, upper=False).T
     # Other prompts will bring other inputs, the more so the fewer there were.
-    share = _DAMPING + _FEW_SAMPLES * columns / (columns + hessian.count)
+    share = _DAMPING + _FEW_SAMPLES * columns / (columns + hessian.samples)
     damping = share * (squares + squares.median()) / 2 + floor
+    # To make up for the error of a huge channel, the others would have to leave their range. So it keeps most of it.
+    coupled = ((_LOUDEST**2 * squares.quantile(0.9) + floor) / squares).clamp_max(1).sqrt()
+    damping += (1 - coupled**2) * squares
     unmet, chunks = torch.eye(rank, dtype=torch.float64), []  # the cost of an error along U, after the later chunks
     for start in reversed(range(0, columns, CHUNK)):
         span = slice(start, start + CHUNK)
-        own = basis[span]
-        pieces = zip(blocks[span].split(size), own.split(size), strict=True)
+        own = basis[span] * coupled[span, None]
+        pieces = zip(blocks[span].split(size), basis[span].split(size), strict=True)
+        rest = torch.block_diag(*(block[:, : len(block)] - part @ part.T for block, part in pieces))
         reach = own @ unmet
-        local = torch.block_diag(*(block[:, : len(block)] - part @ part.T for block, part in pieces))
-        local += reach @ own.T + torch.diag(damping[span])
+        local = rest * coupled[span] * coupled[span, None] + reach @ own.T + torch.diag(damping[span])
         backwards = local.diagonal().argsort(stable=True)  # the costliest column goes first, while most can help it
         root, back = _cholesky(local[backwards][:, backwards]), backwards.argsort()
         remedy = torch.cholesky_solve(reach[backwards], root)[back]

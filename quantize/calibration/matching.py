@@ -18,7 +18,7 @@ from comfy_nibble.quantize.sources import Source, Weight
 
 _SPELLINGS: list[llama_cpp.Names] = [{}, llama_cpp.T5, llama_cpp.UNGATED_T5, llama_cpp.LLAMA, llama_cpp.GEMMA]
 _COMPARED = 15  # layers whose signatures are compared
-_ALIKE = 0.5  # a cosine. Unrelated weights give 0 +- 0.13, and Q2_K of the same weights 0.95.
+_ALIKE, _SAME = 0.5, 0.8  # cosines. Unrelated weights give 0 +- 0.13, and Q2_K of the same weights 0.95.
 
 
 class _Matrix(NamedTuple):
@@ -69,6 +69,22 @@ def _paired(ours: dict[str, str], theirs: dict[str, str]) -> tuple[dict[str, str
     return {given: theirs[prefix + name] for name, given in ours.items() if prefix + name in theirs}, prefix
 
 
+def _renamed(model: Mapping[str, _Matrix], layers: dict[str, Layer], taken: set[str]) -> dict[str, str]:
+    """ComfyUI renames some families' layers when it loads them. Their weights tell which is which."""
+    free, pairs = {name: layer for name, layer in layers.items() if name not in taken and "signature" in layer.sums}, {}
+    for name, matrix in model.items():
+        alike = [other for other, layer in free.items() if layer.columns == matrix.columns]
+        if alike and (own := matrix.signature()) is not None:
+            cosine, best = max((_cosine(own, free[other].sums["signature"]), other) for other in alike)
+            if cosine > _SAME:
+                pairs[name] = best
+    return pairs
+
+
+def _cosine(first: Tensor, second: Tensor) -> float:
+    return float(torch.cosine_similarity(first, second, 0, 1e-30)) if first.shape == second.shape else 0.0
+
+
 def _pairs(calibration: Calibration, model: Mapping[str, _Matrix], title: str) -> dict[str, str]:
     """The model's name for a layer -> the calibration's."""
 
@@ -80,6 +96,7 @@ def _pairs(calibration: Calibration, model: Mapping[str, _Matrix], title: str) -
     layers = calibration.layers
     tries = (_paired(_respelled(model, spelling), _respelled(layers, spelling)) for spelling in _SPELLINGS)
     pairs, prefix = max(tries, key=lambda found: len(found[0]))
+    pairs |= _renamed({name: model[name] for name in model if name not in pairs}, layers, set(pairs.values()))
     ours = sum(bool(families.IN_A_BLOCK.search(name)) for name in model)
     theirs = sum(name.startswith(prefix) and bool(families.IN_A_BLOCK.search(name)) for name in layers)
     common = sum(bool(families.IN_A_BLOCK.search(name)) for name in pairs)
@@ -91,7 +108,7 @@ def _pairs(calibration: Calibration, model: Mapping[str, _Matrix], title: str) -
             raise refusal(f"{name!r} has {model[name].columns} inputs, not {layers[other].columns}")
     signed = [(name, found) for name, other in pairs.items() if (found := layers[other].signature()) is not None]
     cosines = [
-        float(torch.cosine_similarity(own.float(), other, 0, 1e-30)) if own.shape == other.shape else 0.0
+        _cosine(own, other)
         for name, other in signed[:: len(signed) // _COMPARED + 1]
         if (own := model[name].signature()) is not None and own.any()
     ]

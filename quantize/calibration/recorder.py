@@ -85,7 +85,7 @@ class Recorder(ExitStack):
         size = tokens.abs().mean(1, keepdim=True) * _LOUDNESS  # not the RMS: feedback spares the outlying channels
         self._add(name, noise=torch.stack((size.square().sum(), size.new_tensor(len(tokens)))))
         folded = hessian.folded(tokens, rank := min(hessian.RANK, tokens.shape[1]))
-        waves = (2 * rank**0.5 * torch.nn.functional.normalize(folded)).sin() * (size * 2**0.5)
+        waves: Tensor = (2 * rank**0.5 * torch.nn.functional.normalize(folded)).sin() * (size * 2**0.5)
         rows = torch.arange(len(norms), device=tokens.device)
         return waves[:, rows % rank] * (norms * hessian.signs(len(norms)).to(norms))
 
