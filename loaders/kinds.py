@@ -35,6 +35,8 @@ _DECODER = r"(^|\.)decoder\.(conv_in|conv1|up|up_blocks|upsamples|mid|middle|\d+
 _TOKENS = r"(^|\.)(token_embd|embed_tokens|token_embedding|word_embeddings|shared)\.weight$"
 # The first kind wins of which every pattern matches some name.
 _SIGNS = [
+    # Merges leave stray LoRA and ControlNet tensors in many checkpoints.
+    (CHECKPOINT, [r"^model\.diffusion_model\.", r"^(vae|first_stage_model)\.decoder\."]),
     (CONTROLNET, [r"^lora_controlnet$|(^|\.)(input_hint_block|controlnet_\w+|control_img_in|after_proj_list)\."]),
     (LORA, [r"[._](lora_(up|down|[ABab])|lora\.(up|down)|lokr_w1|hada_w1_a|oft_blocks)\b"]),
     (CHECKPOINT, [_TIMESTEP, r"^(vae|first_stage_model|text_encoders|cond_stage_model|conditioner\.embedders)\."]),

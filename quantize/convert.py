@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -26,7 +27,7 @@ def suffix(preset: Preset) -> str:
 
 def stem(path: Path) -> str:
     """A model's name, without its ending or its part's number."""
-    return path.absolute().name if path.is_dir() else path.stem.partition(".safetensors")[0].partition("-0000")[0]
+    return path.absolute().name if path.is_dir() else re.sub(r"\.safetensors.*|-\d{5}-of-\d{5}$", "", path.stem)
 
 
 def container_for(target: Path, preset: Preset) -> str:

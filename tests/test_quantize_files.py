@@ -318,6 +318,19 @@ def test_a_checkpoint_keeps_its_vae_and_encoders(tmp_path):
     assert types_in(ruled)["cond_stage_model.layers.0.fc1.weight"] == "Q8_0"
 
 
+@pytest.mark.parametrize("stray", ["lora_te_mlp_fc1.lora_down.weight", "control_model.input_hint_block.0.weight"])
+def test_a_checkpoint_with_the_leftovers_of_a_merge_is_still_a_checkpoint(tmp_path, stray):
+    rest = "first_stage_model.decoder.conv_in.weight", stray
+    tensors = {f"model.diffusion_model.{name}": w for name, w in toy().items()} | {name: noise(4, 4) for name in rest}
+    target, report = quantize(saved(tmp_path / "a.sft", tensors), "Q8_0")
+    assert report.plan.source.kind.name == "checkpoint" and types_in(target)[f"model.diffusion_model.{QKV}"] == "Q8_0"
+
+
+def test_an_output_is_named_without_a_parts_number_but_with_an_epochs(tmp_path):
+    names = ["m-00011-of-00012.gguf", "m.safetensors.index.json", "m-000050.safetensors", "m-v1.5.sft"]
+    assert [convert.stem(tmp_path / name) for name in names] == ["m", "m", "m-000050", "m-v1.5"]
+
+
 def encoder(blocks):
     names = [f"encoder.block.{block}.layer.0.SelfAttention.q.weight" for block in blocks]
     return {name: noise(256, 256) for name in ("shared.weight", *names)} | {
