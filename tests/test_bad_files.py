@@ -5,12 +5,14 @@ import re
 
 import pytest
 import torch
+from comfy.sd1_clip import SDClipModel
 
 from comfy_nibble.errors import ModelFileError
 from comfy_nibble.loaders.model import load_model
 from comfy_nibble.tests import bad_files, tiny_models
 from comfy_nibble.tests.host_models import as_in_a_node  # noqa: F401
 from comfy_nibble.tests.server import wait_for
+from comfy_nibble.tests.small_pipeline import hollow
 
 NEXT_STEP = r"\. .*\b(download|use|update|rename|put|run|give|unpack|let|wait|choose)\b[^.]+"
 
@@ -103,6 +105,10 @@ def queue(call, name, seed=0):
         "KSampler": sampler,
         "SaveLatent": {"samples": ["4", 0], "filename_prefix": "latent"},
     }
+    return error_of(call, nodes)
+
+
+def error_of(call, nodes):
     workflow = {str(n): {"class_type": node, "inputs": inputs} for n, (node, inputs) in enumerate(nodes.items(), 1)}
     job = call("/prompt", {"prompt": workflow})["prompt_id"]
     event, details = wait_for(lambda: call(f"/history/{job}"))[job]["status"]["messages"][-1]
@@ -115,6 +121,30 @@ def test_the_server_refuses_each_bad_file_and_goes_on(call, folder, good):
         assert_explains(queue(call, path.name), path, kind)
         path.unlink()
     assert queue(call, good.write(folder / "good.gguf").name) is None
+
+
+def test_the_server_refuses_bad_text_encoders_and_goes_on(call, base, good):
+    def encode(path):
+        nodes = {
+            "NibbleLoadTextEncoder": {"name1": path.name, "type": "stable_diffusion"},
+            "CLIPTextEncode": {"clip": ["1", 0], "text": "a red cube"},
+            "PreviewAny": {"source": ["2", 0]},
+        }
+        try:
+            return error_of(call, nodes)
+        finally:
+            path.unlink()
+
+    (folder := base / "models" / "text_encoders").mkdir(parents=True, exist_ok=True)
+    for kind in ("html_page", "lfs_pointer", "cut_in_half", "missing_part", "huge_vocabulary"):
+        assert_explains(encode(path := bad_files.write(kind, good, folder)), path, kind)
+    assert "is a diffusion model, not a text encoder" in encode(good.write(folder / "flux.gguf"))
+    with torch.device("meta"):
+        shapes = {f"text_model.{k}": t.shape for k, t in SDClipModel().transformer.text_model.state_dict().items()}
+    hollow(folder / "cut.safetensors", {name: shape for name, shape in shapes.items() if ".3.mlp." not in name})
+    assert re.search("cut.safetensors is missing .*layers.3.mlp.fc1", encode(folder / "cut.safetensors"))
+    hollow(folder / "whole.safetensors", shapes)
+    assert encode(folder / "whole.safetensors") is None
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs symbolic links, and a mapped file that can change")
