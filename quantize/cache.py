@@ -65,7 +65,7 @@ def quantized(path: Path, preset_name: str, root: Path, progress: Progress = lam
 def _worthwhile(file: ModelFile, preset: Preset) -> plans.Plan | None:
     source = sources.of_file(file)
     try:
-        plan = plans.make(source, preset)
+        plan = plans.on_load(source, preset)
     except plans.NothingToQuantizeError:
         return None
     if preset.type in FLOATS:

@@ -28,6 +28,8 @@ ROLES = {
 }
 # ComfyUI's detection takes these layers' width from the stored tensor, which a 4-bit native format halves.
 WIDTH_IS_READ = re.compile(r"transformer_blocks\.0\.attn2\.to_k\.weight$|(^|\.)blocks\.0\.cross_attn\.k\.weight$")
+# Only its 10,240 rows tell T5-XXL from Pile-T5-XL and mT5-XL, whose scales ComfyUI's own loader ignores.
+T5_WIDTH = "encoder.block.23.layer.1.DenseReluDense.wi_1.weight"
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,7 @@ _TOWERS = r"(^|\.)(visual|vision_model|vision_tower|audio_model)\..*(merger|patc
 TEXT = [
     Family("T5-XXL", "t5encoder", r"^(encoder\.block|enc\.blk)\.23\."),
     Family("T5", "t5encoder", r"^(encoder\.block|enc\.blk)\.", scaled=False),
+    Family("T5Gemma", "nibble", r"\.pre_self_attn_layernorm\.", scaled=False),
     Family("Gemma", "nibble", r"\.pre_feedforward_layernorm\.", _TOWERS),
     Family("Qwen3", "qwen3", r"^model\.layers\.0\.self_attn\.q_norm\.", _TOWERS),
     Family("language model", "nibble", r"layers\.0\.post_attention_layernorm\.|^blk\.", _TOWERS),

@@ -84,6 +84,21 @@ def is_linear(weight: Weight) -> bool:
 
 
 def make(source: Source, preset: Preset, recipe: Recipe | None = None, container: str | None = None) -> Plan:
+    plan = _draft(source, preset, recipe, container)
+    if not plan.recipe.size:
+        _require_work(plan)
+    return plan
+
+
+def on_load(source: Source, preset: Preset) -> Plan:
+    """A loader's `quantize` is there to save memory, so it takes in a checkpoint's large text encoders too."""
+    steps = {step.weight.name: step for part in sources.models_in(source) for step in _draft(part, preset).steps}
+    plan = Plan(source, preset, Recipe(), preset.container, [steps[weight.name] for weight in source.weights])
+    _require_work(plan)
+    return plan
+
+
+def _draft(source: Source, preset: Preset, recipe: Recipe | None = None, container: str | None = None) -> Plan:
     plan = Plan(source, preset, recipe or Recipe(), container or preset.container, [])
     _check_container(plan)
     wanted, decided = _wanted(plan), Counter[Rule]()
@@ -96,8 +111,6 @@ def make(source: Source, preset: Preset, recipe: Recipe | None = None, container
     for rule in plan.recipe.rules:
         if not decided[rule]:
             raise NibbleError(_idle(rule, source))
-    if not plan.recipe.size:
-        _require_work(plan)
     return plan
 
 

@@ -1,7 +1,9 @@
 """A model as a list of weights, each read only when its turn comes. Needs no ComfyUI."""
 
 import math
+import re
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -22,6 +24,7 @@ TYPE_OF = {dtype: name for name, dtype in DTYPES.items()}
 SLAB = 1 << 23  # weights taken at a time
 
 _TEXT = (kinds.TEXT_ENCODER, kinds.VISION_TOWER, kinds.CLIP_VISION)
+_LARGE_ENCODER = re.compile(r"text_encoders\.(?!clip_)(\w+)\.transformer\.(.+)")
 # These describe the source's bytes or their arrangement, and would be false of ours.
 _STALE = (
     "_quantization_metadata", scales.FORK_MARKER, gguf_file.ORIGINAL_SHAPE, "split.", "general.alignment",
@@ -126,9 +129,26 @@ def of_file(file: ModelFile) -> Source:
     if family.foreign and kind is kinds.DIFFUSION_MODEL and "comfy.model_management" in sys.modules:
         found = _translated(file, found)
         family = families.family_of([weight.inner or "" for weight in found], families.DIFFUSION)
-    if kind in (kinds.CONTROLNET, kinds.CLIP_VISION):
+    is_xl = families.T5_WIDTH in model and model[families.T5_WIDTH].shape[:1] != (10240,)
+    if is_xl or kind in (kinds.CONTROLNET, kinds.CLIP_VISION):
         family = replace(family, scaled=False)
-    return Source(file.path.name, found + list(_component(file, others)), family, kind, file, metadata_of(file))
+    found += _component(file, others)
+    return Source(file.path.absolute().name, found, family, kind, file, metadata_of(file))
+
+
+def models_in(source: Source) -> list[Source]:
+    """The source without a checkpoint's large text encoders, and each of those as a source of its own."""
+    rest, encoders = [], defaultdict(list)
+    for weight in source.weights:
+        if source.kind is kinds.CHECKPOINT and (match := _LARGE_ENCODER.fullmatch(weight.name)):
+            encoders[match[1]].append(replace(weight, inner=match[2]))
+        else:
+            rest.append(weight)
+    parts = [replace(source, weights=rest)]
+    for found in encoders.values():
+        family = families.family_of([weight.inner or "" for weight in found], families.TEXT)
+        parts.append(replace(source, weights=found, family=family, kind=kinds.TEXT_ENCODER))
+    return parts
 
 
 def metadata_of(file: ModelFile) -> dict[str, str | bytes]:

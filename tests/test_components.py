@@ -12,6 +12,7 @@ import folder_paths
 import pytest
 import safetensors.torch
 import torch
+from comfy.ldm.cascade.stage_c_coder import StageC_coder
 from comfy.t2i_adapter.adapter import Adapter_light
 from comfy_extras import nodes_model_merging
 
@@ -26,9 +27,18 @@ from comfy_nibble.ops.stored import stored_layers
 from comfy_nibble.quantize import live
 from comfy_nibble.tests import fake_gpu, gguf_files, host_models, tiny_models
 from comfy_nibble.tests.host_models import assert_differ, assert_same, lora, noise
-from comfy_nibble.tests.small_pipeline import clip_weights, filled, hollow, small_clip, vae_weights
+from comfy_nibble.tests.quantizing import quantize, saved
+from comfy_nibble.tests.small_pipeline import (
+    clip_weights,
+    filled,
+    hollow,
+    small_clip,
+    small_t5,
+    t5_weights,
+    vae_weights,
+)
 
-as_in_a_node, small_clip = host_models.as_in_a_node, small_clip
+as_in_a_node, small_clip, small_t5 = host_models.as_in_a_node, small_clip, small_t5
 pytestmark = pytest.mark.usefixtures("small_clip")
 MODES = ["cpu", "lowvram", "streamed"]
 SD3 = {"depth": 2}
@@ -104,8 +114,8 @@ def test_a_checkpoint_is_saved_and_copied(tmp_path):
     model, clip, vae = with_lora(*load_checkpoint(tmp_path / "all.gguf", "exact"))
     expected = run(model, clip, vae)
     nodes_model_merging.save_checkpoint(model, clip, vae, filename_prefix="saved", output_dir=str(tmp_path))
-    saved = by_comfyui(safetensors.torch.load_file(next(tmp_path.glob("saved*"))))
-    for found, wanted in zip(run(*saved), expected, strict=True):
+    again = by_comfyui(safetensors.torch.load_file(next(tmp_path.glob("saved*"))))
+    for found, wanted in zip(run(*again), expected, strict=True):
         assert_same(found, wanted, 1e-4)
     for patcher in (model, clip.patcher, vae.patcher):
         copy = patcher.clone(force_deepcopy=True)
@@ -119,6 +129,30 @@ def test_the_checkpoint_node_quantizes_on_load(models):
     assert "Q8_0" in {ggml.packed(layer.weight).format.name for layer in stored_layers(parts[0].model).values()}
     for found, expected in zip(run(*parts), run(*by_comfyui(tensors)), strict=True):
         assert_same(found, expected, 0.03)
+
+
+@pytest.mark.parametrize(("preset", "tolerance"), [("Q8_0", 0.05), ("fp8_e4m3", 0.15)])
+def test_a_checkpoints_large_text_encoder_is_quantized_on_load(models, small_t5, preset, tolerance):
+    """Even if the model has nothing to gain. CLIP is small, and stays as it is."""
+    tensors = pipeline() | t5_weights(prefix="text_encoders.t5xxl.transformer.")
+    tensors = {key: t.to(torch.float8_e4m3fn) if "joint_blocks" in key else t for key, t in tensors.items()}
+    saved(models / "all.safetensors", tensors)
+    clip = components.LoadCheckpoint.execute("all.safetensors", preset)[1]
+    t5 = clip.cond_stage_model.t5xxl.transformer.encoder.block[5].layer[1].DenseReluDense.wo.weight
+    clip_l = clip.cond_stage_model.get_submodule(CLIP_LAYER).weight
+    assert t5._qdata.nbytes < 1.1 * t5.numel()
+    assert_same(clip_l.dequantize().float(), tensors[f"text_encoders.{CLIP_LAYER}.weight"], 1e-3)
+    tokens, twin = [clip.tokenize("a red cube")["t5xxl"][0][:4]], by_comfyui(tensors)[1]
+    found, expected = (each.load_model().model.t5xxl.encode_token_weights(tokens)[0] for each in (clip, twin))
+    assert_same(found, expected, tolerance)
+
+
+@pytest.mark.parametrize("config", ["t5_config_xxl", "t5_pile_config_xl", None])
+def test_stock_comfyui_runs_a_native_text_encoder(tmp_path, small_t5, config):
+    """It applies the scales in T5-XXL, and would ignore them in Pile-T5 and CLIP."""
+    source = saved(tmp_path / "a.safetensors", t5_weights(config) if config else clip_weights())
+    found, expected = (comfy.sd.load_clip([str(path)]) for path in (quantize(source, "int8")[0], source))
+    assert_same(found.encode("a red cube"), expected.encode("a red cube"), 0.15)
 
 
 def hollow_sdxl(path, flags, prefix="model.diffusion_model."):
@@ -148,9 +182,9 @@ def test_a_saved_model_keeps_the_flags_of_its_file(tmp_path):
     """Playground 2.5 is told from SDXL by these, which its model does not hold."""
     flags = dict.fromkeys(("edm_mean", "edm_std"), (1, 4, 1, 1))
     model = load_model(path := hollow_sdxl(tmp_path / "playground.safetensors", flags))
-    saved = {weight.name: weight.shape for weight in live.for_saving(model).weights}
+    shapes = {weight.name: weight.shape for weight in live.for_saving(model).weights}
     path.unlink()
-    assert isinstance(model.model.model_sampling, comfy.model_sampling.EDM) and flags.items() <= saved.items()
+    assert isinstance(model.model.model_sampling, comfy.model_sampling.EDM) and flags.items() <= shapes.items()
 
 
 @pytest.mark.parametrize("lost", ["x_block.mlp.fc2.weight", "layers.3.mlp.fc1.weight", "taesd_decoder.3.conv.0.weight"])
@@ -183,6 +217,14 @@ def test_half_a_vae_does_its_half(tmp_path):
     assert_same(vae.decode(latent), comfy.sd.VAE(values).decode(latent))
     with pytest.raises(NibbleError, match="half.gguf holds half a VAE: it has no encoder"):
         vae.encode(noise(1, 32, 32, 3))
+
+
+def test_stable_cascades_encoder_may_lack_its_constants(tmp_path):
+    with torch.device("meta"):
+        shapes = {key: value.shape for key, value in StageC_coder().state_dict().items()}
+    hollow(tmp_path / "c.safetensors", without(without(shapes, "encoder.mean"), "encoder.std"))
+    encoder = load_vae(tmp_path / "c.safetensors").first_stage_model.encoder
+    assert_same(encoder.mean, torch.tensor([0.485, 0.456, 0.406]))
 
 
 # ---- ControlNets
@@ -227,6 +269,12 @@ def test_a_controlnet_is_quantized_patched_and_copied(models):
         patch = {"double_blocks.0.img_mlp.0.weight": ("diff", (noise(512, 128),))}
         assert each.control_model_wrapped.add_patches(patch)
     assert_same(control(net), control(twin), 0.03), assert_differ(control(net), plain)
+
+
+def test_stock_comfyui_runs_a_native_controlnet(tmp_path):
+    source = saved(tmp_path / "net.safetensors", flux_controlnet())
+    found, expected = (comfy.controlnet.load_controlnet(str(path)) for path in (quantize(source, "int8")[0], source))
+    assert_same(control(found), control(expected), 0.1)
 
 
 def test_a_unet_controlnet_and_its_name(tmp_path):

@@ -1,8 +1,6 @@
 """The text encoder loader inside ComfyUI: memory modes, patches, saving, its node, and files that it must refuse."""
 
-import json
 import shutil
-from pathlib import Path
 
 import comfy.ops
 import comfy.sd
@@ -13,6 +11,7 @@ import gguf
 import pytest
 import safetensors.torch
 import torch
+from comfy.ldm.lightricks.embeddings_connector import Embeddings1DConnector
 from comfy_extras import nodes_model_merging
 
 from comfy_nibble.errors import NibbleError
@@ -24,7 +23,7 @@ from comfy_nibble.ops import ggml, weights
 from comfy_nibble.ops.stored import stored_layers
 from comfy_nibble.tests import fake_gpu, gguf_files, host_models, text_models, tiny_models
 from comfy_nibble.tests.host_models import assert_differ, assert_same, lora, named, noise
-from comfy_nibble.tests.small_pipeline import clip_weights, filled, hollow, small_clip
+from comfy_nibble.tests.small_pipeline import T5, clip_weights, filled, hollow, small_clip, t5_weights
 from comfy_nibble.tests.text_models import hidden, load, options, path, reference, transformer
 
 as_in_a_node, small_towers, small_clip = host_models.as_in_a_node, text_models.small_towers, small_clip
@@ -152,19 +151,34 @@ def test_ltx2_takes_its_projection_from_a_checkpoint_in_either_place(tmp_path):
     )
 
 
+def test_ltx2_takes_the_connectors_from_its_second_file(tmp_path):
+    connector = Embeddings1DConnector(device="meta", operations=comfy.ops.manual_cast).state_dict()
+    shapes = {"text_embedding_projection.aggregate_embed.weight": (3840, 3840 * 49)}
+    for medium in ("audio", "video"):
+        shapes |= {f"model.diffusion_model.{medium}_embeddings_connector.{k}": t.shape for k, t in connector.items()}
+    hollow(tmp_path / "ltx.safetensors", shapes)
+    clip = load_text_encoder([path("gemma3"), tmp_path / "ltx.safetensors"], "ltxv", model_options=options("gemma3"))
+    (tmp_path / "ltx.safetensors").unlink()
+    model = clip.cond_stage_model
+    block = model.audio_embeddings_connector.transformer_1d_blocks[1]
+    assert model.compat_mode and weights.file_of(block.ff.net[2].weight)
+
+
 def test_four_files_in_any_order(tmp_path, small_clip):
-    t5 = {"d_model": 32, "d_kv": 16, "num_heads": 2}
-    with open(Path(comfy.sd.__file__).parent / "text_encoders" / "t5_config_xxl.json") as config:
-        t5_weights = filled(comfy.text_encoders.t5.T5(json.load(config) | t5, None, "meta", comfy.ops.manual_cast))
     sizes = text_models.FAMILIES["mistral3"].sizes | {"hidden_size": 32, "vocab_size": 128256}
     llama = filled(comfy.text_encoders.llama.Llama2(sizes, None, "meta", comfy.ops.manual_cast))
-    parts = {"a.gguf": llama, "b.safetensors": clip_weights(32), "c.safetensors": t5_weights, "d.gguf": clip_weights()}
+    parts = {
+        "a.gguf": llama,
+        "b.safetensors": clip_weights(32),
+        "c.safetensors": t5_weights(),
+        "d.gguf": clip_weights(),
+    }
     for name, tensors in parts.items():
         if name.endswith("gguf"):
             parts[name] = gguf_files.write(tmp_path / name, tensors, "Q8_0", "pig")
         else:
             safetensors.torch.save_file(tensors, tmp_path / name)
-    given = {"t5xxl_model_config": t5, "llama_model_config": sizes, "dtype": torch.float32}
+    given = {"t5xxl_model_config": T5, "llama_model_config": sizes, "dtype": torch.float32}
     twin = comfy.sd.load_text_encoder_state_dicts(list(parts.values()), model_options=dict(given))
     clip = load_text_encoder([tmp_path / name for name in parts], "hidream", compute="exact", model_options=given)
     found, expected = (each.encode_from_tokens(each.tokenize(PROMPT), return_dict=True) for each in (clip, twin))
