@@ -29,6 +29,10 @@ class Abandoned(Exception):
     """Another rank failed."""
 
 
+class Stranded(BaseException):
+    """This rank failed where the others do not look for a vote. The group is lost; `__cause__` is the failure."""
+
+
 def interface_of(address: str) -> str:
     for name, entries in psutil.net_if_addrs().items():
         if any(entry.family == socket.AF_INET and entry.address == address for entry in entries):
@@ -94,13 +98,25 @@ def vote(number: int = 0) -> int:
 
 
 @contextlib.contextmanager
+def committed() -> Iterator[None]:
+    """Around what follows a vote. The others go through with it, so a rank that fails here is out of step for good."""
+    try:
+        yield
+    except Exception as error:
+        raise Stranded from error
+
+
+@contextlib.contextmanager
 def together(on_failure: Callable[[BaseException], None]) -> Iterator[None]:
-    """Ends in the same vote on every rank, whatever happens inside."""
+    """Ends in the same vote on every rank, unless this one is `Stranded`."""
     try:
         yield
         if device.type == "cuda":  # or a rank could die after the vote, with its part still unsent
             torch.cuda.synchronize(device)
     except Abandoned:
+        raise
+    except Stranded as error:
+        on_failure(error.__cause__ or error)
         raise
     except BaseException as error:  # ComfyUI's interrupt is one, and any layer may raise it
         on_failure(error)

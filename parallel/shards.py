@@ -91,7 +91,7 @@ class Shards:
         }
 
     def _begin(self, unit: int) -> None:
-        with _for_fsdp():
+        with group.committed(), _for_fsdp():
             self._gathering[unit] = self.holders[unit].unshard(async_op=True)
 
     def _ask_for(self, unit: int) -> None:
@@ -104,12 +104,12 @@ class Shards:
             layer, weight = self._lent.pop()
             layer._parameters["weight"], layer.streamed = weight, True
         for unit in [unit for unit in self._gathering if unit != but]:
-            with _for_fsdp():
+            with group.committed(), _for_fsdp():
                 self._gathering.pop(unit).wait()
                 self.holders[unit].reshard()
 
     def _lend(self, unit: int) -> None:
-        with _for_fsdp():
+        with group.committed(), _for_fsdp():  # after a failed wait, FSDP2 would stay out of the unit's next gather
             self._gathering[unit].wait()
         parts: dict[str, dict[str, Tensor]] = {}
         for slot, name, plane, like in _slots(self.units[unit]):

@@ -32,7 +32,8 @@ def _exchange(pieces: Sequence[Sequence[Tensor]], shapes: Sequence[Sequence[int]
     received = sent.new_empty(sum(incoming))
     group.vote()
     incoming_bytes, outgoing_bytes = ([count * like.itemsize for count in counts] for counts in (incoming, outgoing))
-    dist.all_to_all_single(received.view(torch.uint8), sent.view(torch.uint8), incoming_bytes, outgoing_bytes)
+    with group.committed():  # NCCL allocates its buffers at the first one
+        dist.all_to_all_single(received.view(torch.uint8), sent.view(torch.uint8), incoming_bytes, outgoing_bytes)
     return [part.view(shape) for part, shape in zip(received.to(like.device).split(incoming), shapes, strict=True)]
 
 

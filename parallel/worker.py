@@ -83,19 +83,27 @@ def _join(line: Line, inbox: queue.SimpleQueue[Any], models: Path | None) -> Any
     return replicas.Replicas(models)
 
 
+def _answer(line: Line, replicas: Any, call: int, name: str, *arguments: Any) -> None:
+    from comfy_nibble.parallel import group
+
+    try:
+        with contextlib.suppress(Exception), group.together(lambda error: _report(line, call, error)):
+            replicas.CALLS[name](replicas, *arguments)
+    except group.Stranded as error:
+        time.sleep(1)  # if another rank's death is the cause, that is what rank 0 should hear of first
+        raise error.__cause__ or error from None
+
+
 def _obey(line: Line, inbox: queue.SimpleQueue[Any], replicas: Any) -> NoReturn:
     import torch
-
-    from comfy_nibble.parallel import group
 
     while True:
         call, name, *arguments = inbox.get()  # waiting in a collective instead would time out between prompts
         with torch.inference_mode():
-            if not call:
+            if call:
+                _answer(line, replicas, call, name, *arguments)
+            else:
                 replicas.NOTICES[name](replicas, *arguments)
-                continue
-            with contextlib.suppress(Exception), group.together(lambda error, call=call: _report(line, call, error)):  # type: ignore[misc]
-                replicas.CALLS[name](replicas, *arguments)
 
 
 def serve(line: Line, models: Path | None = None) -> NoReturn:

@@ -326,6 +326,11 @@ def fail_in_a_block(how):
         hook = in_a_block(last_replica().plain, fail)
 
 
+def fail_in_the_next_gather():
+    if dist.get_rank() == dist.get_world_size() - 1:
+        mock.patch.object(DefaultAllGather, "allocate", side_effect=torch.OutOfMemoryError("no room")).start()
+
+
 @contextlib.contextmanager
 def gathers(note):
     """Calls `note` with the output of each of FSDP2's all-gathers."""

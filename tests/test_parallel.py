@@ -21,6 +21,7 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 
 from comfy_nibble.commands.comfyui import PACK
 from comfy_nibble.demo import WORKFLOW, draw
@@ -401,6 +402,19 @@ class TestTwoRanks(OnAnyPool):
                 sample(model)
         assert not workers()
         assert_same(sample(model), expected())
+
+    def test_running_out_of_memory_inside_a_gather_ends_the_workers(self, files, expected):
+        """Either rank would otherwise meet the other's gather with a vote, or stay out of the next one."""
+        model = parallel(files.load("flux"), TWO, "sharded")
+        with mock.patch.object(FSDPParam, "alloc_all_gather_outputs", side_effect=torch.OutOfMemoryError("no room")):
+            with pytest.raises(torch.OutOfMemoryError):
+                sample(model)
+        assert not workers()
+        assert_same(sample(model), expected())
+        self.everywhere(ranks.fail_in_the_next_gather)
+        with pytest.raises(pool.RankError, match=r"Rank 1 \(cpu\) failed: OutOfMemoryError: no room"):
+            sample(model)
+        assert not workers()
 
     def test_a_worker_that_dies_between_two_steps_ends_the_run(self, files):
         def kill_afterwards(run, *args, **kwargs):
