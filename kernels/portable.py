@@ -16,9 +16,10 @@ from torch import Tensor
 from comfy_nibble.kernels.formats import Format, Index, Packed
 from comfy_nibble.kernels.tables import Table
 
-_CPU_PIECE = 1 << 21  # weights whose temporaries stay in the cache
+_CPU_PIECE = 1 << 22  # weights whose temporaries stay in the cache
 _CPU_TILE_BYTES = 16 << 20
 _TILE_BYTES = 256 << 20  # on a GPU launches are dear, and all but the largest layers are one tile
+_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 _constants: dict[Any, Tensor] = {}
 
 
@@ -60,7 +61,7 @@ class _Blocks:
     def __init__(self, data: Tensor, axes: int) -> None:
         self.data, self.axes = data, axes
 
-    def _constant(self, index: Index, dtype: type) -> Tensor:
+    def _constant(self, index: Index, dtype: Any) -> Tensor:
         values = _squeezed(index, self.axes).astype(dtype)
         return _on_device((values.tobytes(), values.shape, dtype), values, self.data.device)
 
@@ -71,15 +72,28 @@ class _Blocks:
         start = data.storage_offset() + int(at.flat[0])
         return data.as_strided((len(data), *at.shape), (data.stride(0), *strides), start)
 
+    def _shifted(self, words: Tensor, shifts: Any, out: Tensor) -> Tensor:
+        if shifts.size != 2:
+            amounts = self._constant(shifts, str(words.dtype).removeprefix("torch."))
+            return torch.bitwise_right_shift(words, amounts, out=out)
+        axis = 1 + shifts.shape.index(2)  # nibbles: two long loops beat one that turns every few bytes
+        for part, to, amount in zip(words.expand_as(out).unbind(axis), out.unbind(axis), shifts.flat, strict=True):
+            torch.bitwise_right_shift(part, int(amount), out=to)
+        return out
+
     def bits(self, at: Index, shift: Index, width: int) -> Tensor:
         field = self._bytes(at)
         if width == 8:
             return field.short()
-        if not np.any(shift):
-            return (field & (1 << width) - 1).view(torch.int8)
-        shifts = self._constant(shift, np.uint8)
-        out = field.new_empty(np.broadcast_shapes(field.shape, shifts.shape))  # torch would pick scattered strides
-        return torch.bitwise_right_shift(field, shifts, out=out).bitwise_and_((1 << width) - 1).view(torch.int8)
+        shifts = _squeezed(shift, self.axes)
+        in_words = field.shape[-1] > 1 and field.stride(-1) == 1 and shifts.shape[-1] == 1
+        size = math.gcd(4, field.storage_offset(), *field.stride()[:-1]) if in_words else 1  # bytes shifted at once
+        words, mask = field.view(_WORDS[size]), int.from_bytes(bytes([(1 << width) - 1]) * size, "little")
+        # torch's inner loop runs along the result's densest axis, which should be long: the lanes, or else the blocks.
+        count, *shape = np.broadcast_shapes(words.shape, shifts.shape)
+        out = words.new_empty((count, *shape)) if shape[-1] > 1 else words.new_empty((*shape, count)).movedim(-1, 0)
+        words = self._shifted(words, shifts, out) if shifts.any() else words
+        return torch.bitwise_and(words, mask, out=out).view(torch.int8)
 
     def i8(self, at: Index) -> Tensor:
         return self._bytes(at).view(torch.int8)
