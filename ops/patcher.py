@@ -225,6 +225,13 @@ class Patcher(Reading, Host):
                 if device_to is not None:
                     layer.place(device_to)
 
+    def detach(self, unpatch_all: bool = True) -> Any:
+        """ComfyUI unloads through whichever clone it last loaded, so a callback on one clone would miss it."""
+        model = super().detach(unpatch_all)
+        if unpatch_all and hasattr(model, "nibble_on_unload"):
+            model.nibble_on_unload(model)
+        return model
+
     def _unpin(self, name: str) -> None:
         for key in {f"{name}.weight", f"{name}.bias"} & self.pinned:
             super().unpin_weight(key)

@@ -48,9 +48,8 @@ def _attach(patcher: Any, devices: Devices, splits: bool) -> None:
     ):
         patcher.remove_wrappers_with_key(kind, KEY)
         patcher.add_wrapper_with_key(kind, KEY, wrapper)
-    for kind, callback in ((CallbacksMP.ON_CLEANUP, steps.on_cleanup), (CallbacksMP.ON_DETACH, steps.on_detach)):
-        patcher.remove_callbacks_with_key(kind, KEY)
-        patcher.add_callback_with_key(kind, KEY, callback)
+    patcher.remove_callbacks_with_key(CallbacksMP.ON_CLEANUP, KEY)
+    patcher.add_callback_with_key(CallbacksMP.ON_CLEANUP, KEY, steps.on_cleanup)
     patcher.set_attachments(KEY, devices)
     patcher.set_attachments(RECORDER, recording.Leader)
 

@@ -7,6 +7,7 @@ keep their mapped weights, which nothing reads, and borrow the gathered bytes wh
 import contextlib
 import functools
 import re
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -68,6 +69,13 @@ def _holder(members: Members, mesh: Any) -> Any:
     return holder
 
 
+def _free(holders: Sequence[Module]) -> None:
+    """FSDP2's modules are in reference cycles, and the next model needs the room before the collector runs."""
+    for holder in holders:
+        for shard in holder.parameters():
+            getattr(shard, "_local_tensor", shard).untyped_storage().resize_(0)
+
+
 class Shards:
     """This rank's part of a marked model."""
 
@@ -78,12 +86,13 @@ class Shards:
         mesh = DeviceMesh.from_group(dist.group.WORLD, group.device.type)  # type: ignore[arg-type]
         with _for_fsdp():
             self.holders = [_holder(members, mesh) for members in self.units]
+        weakref.finalize(self, _free, self.holders).atexit = False
         self.order: list[int] = []  # in which the last step used the units
         self._gathering: dict[int, Any] = {}
         self._lent: list[tuple[Any, Any]] = []
 
     def state(self) -> dict[str, Any]:
-        """Every shard, as a DTensor, under a name that includes the format of its bytes."""
+        """Every shard, as a DTensor, under a name that includes the format of its bytes. Valid while `self` lives."""
         return {
             f"{name}.weight.{plane} {copying.format_of(members[name][1])}": getattr(holder, slot)
             for members, holder in zip(self.units, self.holders, strict=True)

@@ -46,7 +46,7 @@ def share(patcher: Any, devices: Devices) -> tuple[pool.Pool, Shared]:
         forget = weakref.finalize(model, ranks.notify, "forget", key)
         with ranks.call("load", key, description):
             pass
-        ranks.models[model] = Shared(key, forget)
+        ranks.models[model], model.nibble_on_unload = Shared(key, forget), _on_unload
     shared: Shared = ranks.models[model]
     if is_sharded(model) and not shared.shards:
         with ranks.call("shard", shared.key, patcher.model_size()):
@@ -139,6 +139,6 @@ def on_cleanup(patcher: Any) -> None:
     pool.rest()
 
 
-def on_detach(patcher: Any, unloads: bool) -> None:
-    if unloads and (ranks := pool.running()) and (shared := ranks.models.pop(patcher.model, None)):
+def _on_unload(model: Any) -> None:
+    if (ranks := pool.running()) and (shared := ranks.models.pop(model, None)):
         shared.forget()

@@ -369,6 +369,16 @@ class TestTwoRanks(OnAnyPool):
         model = parallel(files.load("flux"), TWO, "sharded")
         sample(model)
         assert self.everywhere(ranks.models_held) == [0, 1]
+        own = [
+            shard.to_local().untyped_storage() for shard in pool.running().models[model.model].shards.state().values()
+        ]
+        assert all(storage.nbytes() for storage in own)
+        host.unload_all_models()
+        assert not any(storage.nbytes() for storage in own)  # at once, as a second model is about to take the room
+        assert self.everywhere(ranks.models_held) == [0, 0]
+        plain = files.load("flux")
+        sample(parallel(plain, TWO))
+        sample(plain)  # ComfyUI now knows the model by a clone that never passed the node
         host.unload_all_models()
         assert self.everywhere(ranks.models_held) == [0, 0]
         assert_same(sample(model), expected())
