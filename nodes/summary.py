@@ -40,7 +40,7 @@ def summary(inputs: dict[str, str]) -> list[str]:
     if "vae_name" in inputs and inputs["vae_name"] in folders.vaes_of_comfyui():
         return ["Loaded by ComfyUI's own VAE loader"]
     chain = tuple(inputs[key] for key in ("quantize", "preset") if inputs.get(key, "none") != "none")
-    lines, total = [], 0
+    lines, total, on_load = [], 0, inputs.get("quantize", "none") != "none"
     for folder, name in chosen:
         if not name:
             raise NibbleError(f"No file is chosen. Put one in models/{folder} and press R.")
@@ -52,7 +52,8 @@ def summary(inputs: dict[str, str]) -> list[str]:
         if kind.folder not in (None, folder) and kind is not kinds.CHECKPOINT and "source" not in inputs:
             raise NibbleError(f"{name} is a {kind.name}. {kind.advice}")
         if chain:
-            planned = _planned_size(path, fingerprint(path), chain, inputs.get("rules", ""))
+            whole, model = _planned_sizes(path, fingerprint(path), chain, inputs.get("rules", ""), on_load)
+            planned = model if "preset" in inputs and "source" not in inputs else whole  # a MODEL has no VAE or text
             lines.append(f"As {chain[-1]}: about {as_size(planned)}" if planned else f"As {chain[-1]}: no smaller")
             size = planned or size
         total += size
@@ -107,11 +108,16 @@ def _main_types(types: list[dict[str, Any]], size: int) -> str:
 
 
 @functools.lru_cache(maxsize=256)
-def _planned_size(path: Path, _fingerprint: Any, chain: tuple[str, ...], rules: str) -> int:
-    """After each of the presets in turn, the last with the rules. 0 if they would change nothing."""
-    source, sizes = sources.of_file(open_model_file(path)), []
-    for number, preset in enumerate(chain, 1):
+def _planned_sizes(path: Path, _fingerprint: Any, chain: tuple[str, ...], rules: str, on_load: bool) -> tuple[int, int]:
+    """Of the file and of its main model, after each preset in turn. 0 if nothing changes.
+
+    The first preset is a loader's if `on_load`, and the last has the rules.
+    """
+    source, sizes = sources.of_file(open_model_file(path)), dict[str, int]()
+    for number, preset in enumerate(map(presets.preset_named, chain), 1):
         with contextlib.suppress(plans.NothingToQuantizeError):
             recipe = recipes.parse(rules if number == len(chain) else "")
-            sizes.append([step.size for step in plans.make(source, presets.preset_named(preset), recipe).steps])
-    return sum(map(min, zip(*sizes, strict=True)))  # a tensor that is already smaller is left alone
+            plan = plans.on_load(source, preset) if on_load and number == 1 else plans.make(source, preset, recipe)
+            # A tensor that is already smaller is left alone.
+            sizes = {step.weight.name: min(step.size, sizes.get(step.weight.name, step.size)) for step in plan.steps}
+    return sum(sizes.values()), sum(sizes.get(weight.name, 0) for weight in source.weights if weight.inner)

@@ -8,6 +8,7 @@ from urllib.parse import quote
 import comfy.model_management
 import folder_paths
 import pytest
+import safetensors.torch
 import torch
 from PIL import ImageColor
 
@@ -77,6 +78,20 @@ def test_the_expected_size_is_the_files(call, models, preset, rules):
 )
 def test_a_summary_follows_the_other_inputs(call, models, inputs, line):
     assert line in call("/nibble/summary", inputs)["text"].splitlines()
+
+
+def test_a_checkpoints_model_is_expected_without_its_other_parts(call, models):
+    weights = {f"model.diffusion_model.{name}": weight for name, weight in safetensors.torch.load_file(WEIGHTS).items()}
+    touch(models, "checkpoints")
+    safetensors.torch.save_file(
+        weights | small_pipeline.vae_weights("vae."), models / "checkpoints" / "all.safetensors"
+    )
+    asked = [
+        {"model_name": DENSE, "preset": "Q8_0"},
+        *({"ckpt_name": "all.safetensors", k: "Q8_0"} for k in ("preset", "quantize")),
+    ]
+    alone, its_model, whole = (call("/nibble/summary", inputs)["text"].splitlines()[1] for inputs in asked)
+    assert alone == its_model != whole
 
 
 def test_a_summary_follows_the_file_and_names_its_faults(call, models):

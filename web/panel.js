@@ -18,7 +18,7 @@ const LINES = {
 };
 const WITH_CHART = ["NibbleCompare", "NibbleInspect"]; // the chart, not the panel, takes their spare room
 const STYLE = `box-sizing: border-box; overflow: auto; padding: 3px 6px; border-radius: 6px; font: 10px/13px monospace;
-  background: var(--comfy-input-bg); overflow-wrap: anywhere; user-select: text; scrollbar-width: thin`;
+  background: var(--comfy-input-bg); overflow-wrap: anywhere; user-select: text; scrollbar-width: thin; contain: size`;
 const panels = new WeakMap();
 
 function show(node, { text, problem }) {
@@ -86,6 +86,7 @@ app.registerExtension({
     if (!lines) return;
     const element = Object.assign(document.createElement("div"), { className: "nibble-panel", style: STYLE });
     const [height, hasChart] = [13 * lines + 28, WITH_CHART.includes(node.comfyClass)];
+    element.style.minHeight = `${height - 20}px`; // less its margins. Nodes 2.0 goes by this, the canvas by the options
     const options = { serialize: false, hideInPanel: true, getMinHeight: () => height };
     if (hasChart) options.getMaxHeight = () => height;
     node.addDOMWidget("summary", "nibble", element, options).serialize = false;
