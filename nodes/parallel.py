@@ -24,7 +24,7 @@ class Parallel(io.ComfyNode):
                     options=["auto", "replicated", "sharded"],
                     default="auto",
                     tooltip="replicated: each GPU holds or streams the whole model. sharded: each holds a part, and "
-                    "they pass blocks around as they go. auto: sharded if the model does not fit on one.",
+                    "they pass blocks around as they go. auto: sharded if the whole does not fit and a part does.",
                 ),
             ],
             outputs=[io.Model.Output()],

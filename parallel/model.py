@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import logging
+import math
 import os
 import tempfile
 from pathlib import Path
@@ -18,26 +19,27 @@ from comfy_nibble.ops.stored import stored_layers
 from comfy_nibble.parallel import devices as device_lists
 from comfy_nibble.parallel import families, foreign, recording, source, steps
 from comfy_nibble.parallel.devices import REMOTE, Devices
-from comfy_nibble.parallel.shards import is_sharded
+from comfy_nibble.parallel.shards import bytes_elsewhere, is_sharded
 from comfy_nibble.quantize.calibration.sampling import RECORDER
 
 KEY = "nibble_parallel"
 WEIGHTS = ("auto", "replicated", "sharded")
-LARGEST_REPLICA = 0.7  # of a GPU's memory; activations need the rest
+ROOM_FOR_WEIGHTS = 0.7  # of a GPU's memory; activations need the rest
 
 
-def _fits(patcher: Any, devices: Devices) -> bool:
-    """CPU ranks share one mapping of the file, so a replica costs them nothing."""
+def _only_shards_fit(patcher: Any, devices: Devices) -> bool:
+    """A replica that is too large streams, which shards cannot. CPU ranks share one mapping of the file."""
     gpus = [torch.device(name) for name in devices if name not in ("cpu", REMOTE)]
     size = sum(layer.weight.nbytes for layer in stored_layers(patcher.model).values())
-    return all(size <= LARGEST_REPLICA * host.get_total_memory(gpu) for gpu in gpus)
+    room = ROOM_FOR_WEIGHTS * min(map(host.get_total_memory, gpus), default=math.inf)
+    return bool(size - bytes_elsewhere(patcher.model, len(devices)) <= room < size)
 
 
 def _wants_shards(patcher: Any, devices: Devices, weights: str) -> bool:
     if weights == "sharded" and not device_lists.can_shard(devices):
         raise NibbleError("Sharding needs NCCL, and so Linux and a GPU for each rank. Set weights to replicated.")
     return weights == "sharded" or (
-        weights == "auto" and device_lists.can_shard(devices) and not _fits(patcher, devices)
+        weights == "auto" and device_lists.can_shard(devices) and _only_shards_fit(patcher, devices)
     )
 
 

@@ -23,18 +23,29 @@ from comfy_nibble.parallel import group
 Members = dict[str, tuple[Any, Any]]  # by name, a layer and its weight as it was loaded
 
 
-def mark(model: Any, ranks: int) -> None:
-    """Keeps ComfyUI from loading the layers of a fresh model that will be sharded, and groups them by block."""
+def _units(model: Any) -> list[Members]:
+    """The layers that can be sharded, by block."""
     units: dict[str, Members] = {}
     for name, layer in stored_layers(model).items():
         if name.startswith("diffusion_model.") and not isinstance(layer, layers.MoEExperts):  # those have no forward
-            layer.sharded = layer.streamed = True
             block = re.match(r".*?\.\d+(?=\.)", name)
             units.setdefault(block[0] if block else name, {})[name] = layer, layer.weight
-    sizes = [sum(weight.nbytes for _, weight in members.values()) for members in units.values()]
+    return list(units.values())
+
+
+def bytes_elsewhere(model: Any, ranks: int) -> int:
+    """How much less a rank holds with sharded weights."""
+    sizes = [sum(weight.nbytes for _, weight in members.values()) for members in _units(model)]
     in_flight = 4 * max(sizes, default=0)  # two blocks, each of which FSDP2 copies out of its gather buffer
-    model.nibble_units = list(units.values())
-    model.nibble_elsewhere = max(sum(sizes) - sum(sizes) // ranks - in_flight, 0)
+    return int(max(sum(sizes) - sum(sizes) // ranks - in_flight, 0))
+
+
+def mark(model: Any, ranks: int) -> None:
+    """Keeps ComfyUI from loading the layers of a fresh model that will be sharded."""
+    model.nibble_units, model.nibble_elsewhere = _units(model), bytes_elsewhere(model, ranks)
+    for members in model.nibble_units:
+        for layer, _ in members.values():
+            layer.sharded = layer.streamed = True
 
 
 def is_sharded(model: Module) -> bool:

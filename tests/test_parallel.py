@@ -30,8 +30,9 @@ from comfy_nibble.loaders.checkpoint import load_checkpoint
 from comfy_nibble.loaders.model import load_model
 from comfy_nibble.ops.stored import stored_layers
 from comfy_nibble.ops.weights import file_of
-from comfy_nibble.parallel import pool, recording, source, wire
+from comfy_nibble.parallel import devices, pool, recording, source, wire
 from comfy_nibble.parallel.model import parallel, save_checkpoint
+from comfy_nibble.parallel.shards import is_sharded
 from comfy_nibble.quantize.calibration.sampling import Run, calibrate
 from comfy_nibble.tests import fake_gpu, gguf_files, host_models, ranks, tiny_models
 from comfy_nibble.tests.host_models import as_in_a_node, assert_differ, assert_same, flux, lora, patched  # noqa: F401
@@ -136,6 +137,18 @@ def test_bad_devices_are_refused(files, devices, message):
 def test_a_model_with_no_file_is_refused():
     with pytest.raises(NibbleError, match=r"Load Diffusion Model \(Nibble\)"):
         parallel(tiny_models.load_dense(host_models.flux_weights()), TWO)
+
+
+@pytest.mark.parametrize(("memory", "sharded"), [(1.5, False), (1.3, True), (0.7, False)])
+def test_auto_shards_only_what_then_fits(tmp_path, monkeypatch, memory, sharded):
+    """`memory` is the smaller GPU's, in model sizes. Two ranks of this model hold 0.73 each, blocks in flight too."""
+    gguf_files.write(path := tmp_path / "deep.gguf", tiny_models.state_dict("wan", hidden=128, depth=32), "Q4_0")
+    model, gpus = load_model(path), ("cuda:0", "cuda:1")
+    size = sum(layer.weight.nbytes for layer in stored_layers(model.model).values())
+    monkeypatch.setattr(devices, "parse", lambda *_: gpus)
+    monkeypatch.setattr(devices, "uses_nccl", lambda _: True)
+    monkeypatch.setattr(host, "get_total_memory", lambda gpu: size * (memory if gpu.index else 9))
+    assert is_sharded(parallel(model).model) == sharded
 
 
 def stranger(*args, **kwargs):
