@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import copy
 import functools
 import itertools
 import logging
@@ -70,13 +71,23 @@ def _alone(patcher: Any, devices: Devices, run: Callable[[], Any], reason: str |
     return result
 
 
+def _without_key_names(patch: Any) -> Any:
+    """Every adapter lists all the keys of its file. Sent with each, that is over 100 MB for a Qwen-Image LoRA."""
+    if not hasattr(patch[1], "loaded_keys"):
+        return patch
+    adapter = copy.copy(patch[1])
+    adapter.loaded_keys = set()
+    return patch[0], adapter, *patch[2:]
+
+
 def _packed_patches(patcher: Any, devices: Devices) -> wire.Parcel | None:
     """None if the workers have them."""
     ranks = pool.running()
     shared = ranks.models.get(patcher.model) if ranks and ranks.devices == devices else None
     if shared and shared.patches_uuid == patcher.patches_uuid:
         return None
-    state = patcher.patches, patcher.model.manual_cast_dtype, patcher.force_cast_weights
+    patches = {key: list(map(_without_key_names, stack)) for key, stack in patcher.patches.items()}
+    state = patches, patcher.model.manual_cast_dtype, patcher.force_cast_weights
     return wire.pack(state, "patches", replicas.PATCH_PARTS)
 
 

@@ -30,7 +30,7 @@ from comfy_nibble.loaders.checkpoint import load_checkpoint
 from comfy_nibble.loaders.model import load_model
 from comfy_nibble.ops.stored import stored_layers
 from comfy_nibble.ops.weights import file_of
-from comfy_nibble.parallel import devices, pool, recording, source, wire
+from comfy_nibble.parallel import devices, pool, recording, source, steps, wire
 from comfy_nibble.parallel.model import parallel, save_checkpoint
 from comfy_nibble.parallel.shards import is_sharded
 from comfy_nibble.quantize.calibration.sampling import Run, calibrate
@@ -149,6 +149,14 @@ def test_auto_shards_only_what_then_fits(tmp_path, monkeypatch, memory, sharded)
     monkeypatch.setattr(devices, "uses_nccl", lambda _: True)
     monkeypatch.setattr(host, "get_total_memory", lambda gpu: size * (memory if gpu.index else 9))
     assert is_sharded(parallel(model).model) == sharded
+
+
+def test_a_loras_header_grows_no_faster_than_the_lora(flux):  # noqa: F811
+    model = load_model(flux.path)
+    loras = [lora(name, *layer.weight.shape) for name, layer in stored_layers(model.model).items()]
+    files = loras[0], {key: value for file in loras for key, value in file.items()}
+    one, every = (len(steps._packed_patches(patched(model, file), ()).header) for file in files)
+    assert len(loras) > 20 and every < 1.2 * len(loras) * one
 
 
 def stranger(*args, **kwargs):
