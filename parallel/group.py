@@ -7,7 +7,7 @@ import contextlib
 import os
 import socket
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -70,6 +70,18 @@ def store_at(place: str, port: int = 0, **options: Any) -> Any:
     stores: Any = dist
     options["use_libuv"] = sys.platform != "win32"  # torch's Windows builds lack it
     return stores.TCPStore(place, port, timeout=timedelta(seconds=30), **options) if port else stores.FileStore(place)
+
+
+def connections() -> dict[Any, int]:
+    """This process's TCP connections, by their two ends, with their descriptors. Windows does not tell those."""
+    return {(c.laddr, c.raddr): c.fd for c in psutil.Process().net_connections("tcp4") if c.raddr and c.fd >= 0}
+
+
+def cut(ends: Collection[Any]) -> None:
+    """gloo has no abort, and waits out its timeout for a machine that has vanished, unless its sockets close."""
+    for descriptor in (descriptor for pair, descriptor in connections().items() if pair in ends):
+        with contextlib.suppress(OSError), socket.fromfd(descriptor, socket.AF_INET, socket.SOCK_STREAM) as link:
+            link.shutdown(socket.SHUT_RDWR)
 
 
 def leave() -> None:

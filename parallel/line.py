@@ -9,6 +9,8 @@ from typing import IO, Any
 from comfy_nibble.errors import NibbleError
 
 LONGEST = 1 << 20
+# A machine that vanishes closes nothing. These end the line after 8 s; the last does so with a command on its way.
+_SILENCE = {"TCP_KEEPIDLE": 2, "TCP_KEEPINTVL": 2, "TCP_KEEPCNT": 3, "TCP_USER_TIMEOUT": 8000}
 
 
 class Line:
@@ -20,9 +22,9 @@ class Line:
         connection.settimeout(None)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        for option in ("TCP_KEEPIDLE", "TCP_KEEPINTVL", "TCP_KEEPCNT"):  # a machine that vanishes closes nothing
+        for option, value in _SILENCE.items():
             if hasattr(socket, option):
-                connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), 3)
+                connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
         return cls(connection.makefile("rb"), connection.makefile("wb"), connection)
 
     def send(self, message: Any) -> None:

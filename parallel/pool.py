@@ -55,6 +55,7 @@ class Pool:
         self._calls, self._current = 0, 0
         self._deadline: tuple[int, float] | None = None
         self._errors: dict[int, str] = {}  # by call; under 0, what broke the pool
+        self._links: set[Any] = set()  # the group's connections to other machines
         self._resources, self._breaking = contextlib.ExitStack(), threading.Lock()
 
     # ---- Starting
@@ -93,9 +94,13 @@ class Pool:
                 worker.line.send(setup | {"rank": rank, "device": self.devices[0] if device == REMOTE else device})
         self._await_workers()
         threading.Thread(target=self._watch, daemon=True).start()
+        peers = {worker.line.connection.getpeername()[0] for worker in self.workers if worker.line.connection}
+        before = group.connections() if peers else {}
         self._outbox.put("join")
         self._resources.callback(group.leave)
         group.join(store, 0, ranks, torch.device(self.devices[0]), setup["nccl"], address)
+        if peers:
+            self._links = {ends for ends in group.connections().keys() - before.keys() if ends[1].ip in peers}
 
     def _spawn(self, rank: int, device: str) -> Worker:
         command = [*WORKER, "--pipe", f"--comfyui={Path(comfy.cli_args.__file__).parents[1]}"]
@@ -142,7 +147,8 @@ class Pool:
             else:
                 worker.versions = message.get("versions")
         status = f", with exit status {worker.process.wait()}" if worker.process else ""
-        self._errors.setdefault(0, f"{worker.name} ended{status}. It may have run out of memory. Run again.")
+        cause = "run out of memory" if worker.process else "run out of memory, or lost the network"
+        self._errors.setdefault(0, f"{worker.name} ended{status}. It may have {cause}. Run again.")
         self._break()
 
     def _watch(self) -> None:
@@ -177,6 +183,8 @@ class Pool:
                 else:
                     worker.line.send("restart")
                 worker.line.close()
+            if self._links:
+                group.cut(self._links)
             if dist.is_initialized() and "nccl" in dist.get_backend():
                 dist.distributed_c10d._abort_process_group()
 

@@ -488,7 +488,18 @@ def test_ranks_join_through_torchrun_and_need_the_same_file(files, expected, tmp
         assert listeners(psutil.Process()) == {"127.0.0.1"}
         with pytest.raises(pool.RankError, match=r"Rank . \(on 127.0.0.1\) failed: flux1.gguf .* is not the same file"):
             sample(parallel(files.load("flux", "GGML", 1), "cpu,remote,remote"))
-        pool.stop()
+
+        def vanish():  # the other machine falls silent with its sockets open, and the keep-alive ends the line
+            for process in launcher.children():
+                process.suspend()
+            threading.Timer(0.3, pool.running().workers[0].line.connection.shutdown, [socket.SHUT_RD]).start()
+
+        model = parallel(files.load("flux"), "cpu,remote,remote")
+        with in_a_block(model, vanish), pytest.raises(pool.RankError, match=r"Rank 1 \(on 127.0.0.1\) ended"):
+            sample(model)
+        assert not dist.is_initialized()
+        for process in launcher.children():
+            process.resume()
         launcher.wait(60)
 
 
