@@ -96,6 +96,12 @@ MERGED = {name: [lora(MLP, 512, 128), file, lora(MLP, 512, 128, 2)] for name, fi
 PATCHES = BESIDE | MERGED | {"DoRAs by rows, among LoRAs and on a slice": DORAS, "LoHa alone": [_OTHERS["LoHa"]]}
 
 
+DEEP_CLONES = {
+    "for another GPU": lambda patcher: patcher.deepclone_multigpu(new_load_device=patcher.load_device),
+    "forced": lambda patcher: patcher.clone(force_deepcopy=True),
+}
+
+
 def patched(model, *files, strength=0.8):
     for file in files:
         before = sum(map(len, model.patches.values()))

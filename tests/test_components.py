@@ -117,10 +117,13 @@ def test_a_checkpoint_is_saved_and_copied(tmp_path):
     again = by_comfyui(safetensors.torch.load_file(next(tmp_path.glob("saved*"))))
     for found, wanted in zip(run(*again), expected, strict=True):
         assert_same(found, wanted, 1e-4)
-    for patcher in (model, clip.patcher, vae.patcher):
-        copy = patcher.clone(force_deepcopy=True)
-        assert copy.model is not patcher.model and copy.model.state_dict().keys() == patcher.model.state_dict().keys()
-    assert_same(run(model.clone(force_deepcopy=True), clip, vae)[0], expected[0])
+    for deep_clone in host_models.DEEP_CLONES.values():
+        for part, name in ((clip, "cond_stage_model"), (vae, "first_stage_model")):
+            part.patcher = deep_clone(part.patcher)
+            assert part.patcher.model is not getattr(part, name)
+            setattr(part, name, part.patcher.model)
+        for found, wanted in zip(run(deep_clone(model), clip, vae), expected, strict=True):
+            assert_same(found, wanted)
 
 
 def test_the_checkpoint_node_quantizes_on_load(models):
@@ -208,7 +211,11 @@ def test_a_vae_encodes_and_decodes(models, name, prefix, mode):
     with fake_gpu.MODES[mode](0):
         vae = components.LoadVAE.execute(name)[0]
         assert_same(vae.decode(vae.encode(image)), expected, 1e-5 if name.endswith("gguf") else 0.01)
-        assert vae.patcher.clone(force_deepcopy=True).model is not vae.first_stage_model
+        for deep_clone in host_models.DEEP_CLONES.values():
+            vae.patcher = deep_clone(vae.patcher)
+            assert vae.patcher.model is not vae.first_stage_model
+            vae.first_stage_model = vae.patcher.model
+            assert_same(vae.decode(vae.encode(image)), expected, 1e-5 if name.endswith("gguf") else 0.01)
 
 
 def test_half_a_vae_does_its_half(tmp_path):

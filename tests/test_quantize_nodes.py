@@ -96,6 +96,24 @@ def test_a_merge_is_baked_in(base, flux, mode):
         assert_same(sample(model), expected, 1e-3)
 
 
+@pytest.mark.parametrize("preset", ["Q4_0", "fp8_e4m3"])
+@pytest.mark.parametrize(
+    ("loader", "mode"), [("quantize input", "cpu"), ("ours", "cpu"), ("ours", "streamed"), ("comfyui", "cpu")]
+)
+def test_a_deep_clone_is_the_quantized_model_and_not_its_source(flux, loader, mode, preset):
+    source = sample(patched(load_model(flux), PLAIN))
+    with fake_gpu.MODES[mode](flux.stat().st_size // 8):
+        if loader in LOADERS:
+            model = QuantizeModel.execute(patched(LOADERS[loader](flux), PLAIN), preset)[0]
+        else:
+            model = patched(LoadModel.execute(flux.name, quantize=preset)[0], PLAIN)
+        assert_differ(expected := sample(model), source)
+        for deep_clone in host_models.DEEP_CLONES.values():
+            copy = deep_clone(model)
+            assert copy.get_model_object(QKV) is not model.get_model_object(QKV)
+            assert_same(sample(copy), expected)
+
+
 def test_a_recipe_reaches_the_model(flux):
     model = QuantizeModel.execute(load_model(flux), "Q4_0", recipe=Recipe.execute(0, "img_mlp.0 = Q8_0")[0])[0]
     types = [ggml.packed(model.model.get_submodule(name).weight).format.name for name in (MLP, QKV)]

@@ -98,10 +98,11 @@ def test_clipsave_writes_the_patched_encoder_in_comfyuis_order(name, tmp_path):
     assert table.shape[0] == options(name)[text_models.FAMILIES[name].option]["vocab_size"]
 
 
-def test_a_second_copy_is_the_same_encoder():
+@pytest.mark.parametrize("how", host_models.DEEP_CLONES)
+def test_a_second_copy_is_the_same_encoder(how):
     clip = with_patches(load("qwen35"), "qwen35")
     copy = clip.clone()
-    copy.patcher = clip.patcher.clone(force_deepcopy=True)
+    copy.patcher = host_models.DEEP_CLONES[how](clip.patcher)
     copy.cond_stage_model = copy.patcher.model
     assert copy.patcher.model is not clip.patcher.model and transformer(copy).visual is not None
     assert_same(outputs(copy), outputs(clip))
