@@ -32,7 +32,7 @@ from comfy_nibble.quantize.recipes import Recipe
 from comfy_nibble.quantize.tuning import file_size
 
 Weights = dict[str, Tensor]
-PLOTTED = "Q2_K", "Q3_K_S", "Q3_K_M", "Q4_K_S", "Q4_K_M", "Q5_K_M", "Q6_K", "Q8_0"
+PLOTTED = "Q2_K", "Q3_K_M", "Q4_K_M", "Q5_K_M", "Q6_K", "Q8_0"
 
 
 @dataclass
@@ -235,7 +235,7 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", choices=SUBJECTS, default=list(SUBJECTS))
     parser.add_argument("--presets", nargs="*", default=["Q4_K_M", "Q3_K_M"])
     parser.add_argument("--sweep", action="store_true", help="try ten size targets")
-    parser.add_argument("--plot", type=Path, metavar="DIR", help="draw size against error, for every preset")
+    parser.add_argument("--plot", type=Path, metavar="DIR", help="draw size against error, for six presets")
     parser.add_argument("--cache", type=Path, metavar="DIR", help="keep the calibrations here between runs")
     options = parser.parse_args()
     comfyui.make_importable()

@@ -5,9 +5,11 @@ import safetensors.torch
 import torch
 
 from comfy_nibble.kernels import routes
+from comfy_nibble.kernels.encode.feedback import encode_with_feedback
 from comfy_nibble.kernels.formats import FORMATS
 from comfy_nibble.loaders.model import load_model
-from comfy_nibble.tests import host_models, other_device, tiny_models
+from comfy_nibble.quantize.calibration import probes, sampling
+from comfy_nibble.tests import host_models, other_device, test_calibration_nodes, test_feedback, tiny_models
 from comfy_nibble.tests.host_models import PLAIN, assert_same, patched, sample
 from comfy_nibble.tests.references import tame_weight
 from comfy_nibble.tests.test_patches import actions
@@ -60,3 +62,24 @@ def test_an_fp8_convolution_runs_on_a_device_without_fp8(tmp_path):
         model = load_model(path)
         assert model.model.diffusion_model.x_embedder.proj.is_stored
         assert_same(run(model), expected)
+
+
+@pytest.mark.parametrize("name", ["Q4_K", "IQ4_NL"])
+def test_error_feedback_finds_its_tensors_on_the_device(name, monkeypatch):
+    monkeypatch.setattr("comfy_nibble.kernels.encode._check", lambda *_: None)  # it refuses the device's tensor class
+    weight, chunks = test_feedback.noise(8, 256), test_feedback.factors(test_feedback.inputs(300, 256))
+    expected = encode_with_feedback(weight, FORMATS[name], chunks)
+    with other_device.device("resident", 0):
+        found = encode_with_feedback(weight, FORMATS[name], chunks, other_device.DEVICE)
+    assert found.blocks.is_cpu and found.relative_error == pytest.approx(expected.relative_error, rel=0.1)
+
+
+def test_calibrating_finds_its_tensors_on_the_device(flux, monkeypatch):
+    monkeypatch.setattr(probes, "groups", lambda _: [["img_in.weight"]])
+    run = test_calibration_nodes.small_run(1)
+    expected = sampling.calibrate(load_model(flux.path, "exact"), run)
+    with other_device.device("streamed", flux.size):
+        found = sampling.calibrate(load_model(flux.path, "exact"), run)
+    torch.testing.assert_close(
+        found.layers["img_in.weight"].sums, expected.layers["img_in.weight"].sums, atol=1e-4, rtol=1e-2
+    )

@@ -29,31 +29,31 @@ def encode_with_feedback(
         wanted = torch.addmm(exact, owed, chunk.remedy.T, alpha=-1)
         blocks = encode(wanted, fmt, on_cpu.cost)
         scale, offset = (values.view(rows, -1) for values in on_torch.scales_in(blocks, layout))
-        runs, back = (chunk.order // layout.length).tolist(), chunk.order.argsort()
+        runs, back = on_cpu.order // layout.length, chunk.order.argsort()
         codes, misses = _rounded(wanted.T[chunk.order], scale.T, offset.T, runs, chunk.carry, layout.q)
         on_torch.replace_codes(blocks, layout, codes[back].T)
         error = wanted.sub_(exact).add_(misses[back].T)
         owed.addmm_(error, chunk.basis)
         sums += torch.stack((error.square_().sum(), exact.square().sum()))
         parts.append(blocks.to(weight.device))
-    return Encoded(torch.cat(parts, 1), *sums.tolist())
+    return Encoded(torch.cat(parts, 1), *sums.cpu().tolist())
 
 
 def _rounded(
-    wanted: Tensor, scale: Tensor, offset: Tensor, runs: list[int], carry: Tensor, q: Field
+    wanted: Tensor, scale: Tensor, offset: Tensor, runs: Tensor, carry: Tensor, q: Field
 ) -> tuple[Tensor, Tensor]:
-    """[columns, rows] -> uint8 codes, and what each stored weight exceeds `wanted` by. `runs` index the scales."""
+    """[columns, rows] -> uint8 codes, and each stored weight less `wanted`. `runs`, on the CPU, index the scales."""
     scale = scale.contiguous()
     lifted = wanted.sub_(offset.contiguous()[runs])
     scales, inverses = scale.unbind(), (1 / scale).where(scale != 0, 0).unbind()
-    table = lifted.new_tensor(q.table)
+    table = torch.tensor(q.table, device=lifted.device)
     edges = (table[1:] + table[:-1]) / 2
     places, misses = lifted.clone(), lifted.neg_()
     for first in range(0, len(places), _GROUP):
         group = slice(first, first + _GROUP)
         places[group].addmm_(carry[group, :first], misses[:first], alpha=-1)
         waiting, shares = places[group], carry[group, group].T
-        for k, (place, miss, run) in enumerate(zip(waiting, misses[group], runs[group], strict=True)):
+        for k, (place, miss, run) in enumerate(zip(waiting, misses[group], runs[group].tolist(), strict=True)):
             place.mul_(inverses[run])
             if q.table:
                 miss.addcmul_(table[index := torch.bucketize(place, edges)], scales[run])

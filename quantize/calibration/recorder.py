@@ -5,7 +5,7 @@ can each run a recorder, and add their sums at the end.
 """
 
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any
 
@@ -58,7 +58,7 @@ class Recorder(ExitStack):
         if len(inputs) != 1 or not output.numel() or (self._probed and name not in self._probed):
             return None
         x = inputs[0].detach()
-        with torch.autocast(x.device.type, enabled=False):
+        with torch.autocast(x.device.type, enabled=False) if torch.is_autocast_enabled() else nullcontext():
             if name not in self._row_norms:
                 self._meet(name, layer, x)
             if self._probed:
@@ -83,7 +83,7 @@ class Recorder(ExitStack):
         """Like a quantized layer's error after feedback: in proportion to each row, and alike only for like tokens."""
         norms = self._row_norms[name]
         size = tokens.abs().mean(1, keepdim=True) * _LOUDNESS  # not the RMS: feedback spares the outlying channels
-        self._add(name, noise=torch.stack((size.square().sum(), size.new_tensor(len(tokens)))))
+        self._add(name, noise=torch.tensor([float(size.square().sum()), len(tokens)]))
         folded = hessian.folded(tokens, rank := min(hessian.RANK, tokens.shape[1]))
         waves: Tensor = (2 * rank**0.5 * torch.nn.functional.normalize(folded)).sin() * (size * 2**0.5)
         rows = torch.arange(len(norms), device=tokens.device)
