@@ -1,7 +1,6 @@
 """One random model of real width as each contestant runs it: ours, dense, the peer, and ComfyUI's INT8 and FP8."""
 
 import contextlib
-import json
 import math
 import re
 import tempfile
@@ -25,6 +24,7 @@ from comfy_nibble.loaders.model import load_model
 from comfy_nibble.measure import layers, meters, peer
 from comfy_nibble.ops.layout import packed, storage_shape
 from comfy_nibble.ops.stored import stored_layers
+from comfy_nibble.ops.weights import marker_tensor
 from comfy_nibble.tests import tiny_models
 
 DEVICE = meters.default_device()
@@ -143,8 +143,7 @@ class Contest:
                 dense, QUANT_ALGOS[marker["format"]]["comfy_tensor_layout"], **options
             )
             tensors |= {part: tensor.cpu() for part, tensor in quantized.state_dict(key).items()}
-            text = json.dumps(marker).encode()
-            tensors[key.removesuffix("weight") + "comfy_quant"] = torch.tensor(list(text), dtype=torch.uint8)
+            tensors[key.removesuffix("weight") + "comfy_quant"] = marker_tensor(marker)
         return self._by_comfyui(tensors)
 
     def ours(self, compute: str, adapters: Sequence[Adapter] = ()) -> Any:

@@ -1,4 +1,4 @@
-"""Native FP8 and INT8 files through our loader and through ComfyUI's, and what one call of a Linear costs."""
+"""Native FP8 and INT8 files through our loader and through ComfyUI's."""
 
 import argparse
 import logging
@@ -13,11 +13,8 @@ import safetensors.torch
 import torch
 
 from comfy_nibble.benchmarks.targets import at_most
-from comfy_nibble.kernels.formats import FORMATS
 from comfy_nibble.loaders.model import load_model
-from comfy_nibble.measure import layers, meters
-from comfy_nibble.ops import ggml
-from comfy_nibble.ops.layers import Linear
+from comfy_nibble.measure import meters
 from comfy_nibble.tests import host_models, tiny_models
 
 DEVICE = comfy.model_management.get_torch_device()
@@ -25,19 +22,6 @@ ON_CPU = DEVICE.type == "cpu"
 SIZES = {"hidden": 1024, "depth": 1, "single": 2} if ON_CPU else {"hidden": 3072, "depth": 2, "single": 4}
 INPUTS = {80: (16, 16), 1028: (128, 60)} if ON_CPU else {1536: (512, 64), 4608: (512, 128)}
 KINDS = ("unscaled FP8", "float8_e4m3fn", "int8_tensorwise")
-
-
-def one_call() -> None:
-    """So small a layer that the time is all Python and launch."""
-    dtype = torch.float32 if ON_CPU else torch.bfloat16
-    theirs, ours = comfy.ops.disable_weight_init.Linear(256, 16, dtype=dtype), Linear(256, 16, dtype=dtype)
-    blocks = layers.random_weight(FORMATS["Q4_K"], 16, 256, torch.device("cpu")).blocks
-    ours.load_state_dict({"weight": ggml.from_blocks(blocks, "Q4_K", (16, 256)), "bias": torch.zeros(16)})
-    theirs.load_state_dict({"weight": ours.weight.dequantize(), "bias": ours.bias})
-    x = layers.noise(1, 1, 256).to(DEVICE, dtype)
-    t = meters.seconds({"ours": partial(ours.to(DEVICE), x), "theirs": partial(theirs.to(DEVICE), x)}, DEVICE, 30)
-    extra = at_most(1e6 * (t["ours"] - t["theirs"]), 15, " us")
-    print(f"A call of a Q4_K Linear takes {extra} more than ComfyUI's dense one ({1e6 * t['theirs']:.1f} us)")
 
 
 def compare(path: Path, kind: str, rounds: int) -> None:
@@ -64,7 +48,6 @@ def main() -> None:
     meters.warm_heap()
     print(meters.describe(DEVICE))
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, torch.inference_mode():
-        one_call()
         for number, kind in enumerate(options.kinds):
             compare(Path(folder, f"{number}.safetensors"), kind, options.rounds)
 

@@ -5,8 +5,8 @@ import time
 from pathlib import Path
 
 from comfy_nibble.commands import comfyui
+from comfy_nibble.loaders.units import as_size
 from comfy_nibble.quantize import store
-from comfy_nibble.quantize.disk import as_size
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

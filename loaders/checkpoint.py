@@ -33,7 +33,7 @@ def load_checkpoint(
     reload = functools.partial(_patcher, file.path, compute, embedding_directory)
     with tracking.expecting(file, kinds.CHECKPOINT, kinds.DIFFUSION_MODEL), diagnosis.explaining(file):
         with TextLoading(file, compute) as loading:
-            denoiser, metadata = diffusion.weights(file, loading.view), diffusion.metadata(file)
+            denoiser, metadata = diffusion.weights(file, loading.view), dialects.metadata(file)
             if not comfy.model_detection.model_config_from_unet(dict(denoiser), "", metadata=metadata):
                 # ComfyUI would try it as a bare model too, but without our layers.
                 return load_model(file.path, compute), None, comfy.sd.VAE(sd={})

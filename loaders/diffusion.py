@@ -6,10 +6,7 @@ from torch import Tensor
 
 from comfy_nibble.errors import ModelFileError, NibbleError
 from comfy_nibble.loaders import diagnosis, dialects, diffusers_names, scales
-from comfy_nibble.loaders.dialects import metadata
 from comfy_nibble.loaders.stored import ModelFile, StoredTensor, View, listed
-
-__all__ = ["metadata", "require_known_formats", "weights"]
 
 
 def weights(file: ModelFile, view: View = StoredTensor.raw, add_on: ModelFile | None = None) -> dict[str, Tensor]:
@@ -20,7 +17,7 @@ def weights(file: ModelFile, view: View = StoredTensor.raw, add_on: ModelFile | 
         layers = {name.rpartition(".")[0] for name in state_dict}
         state_dict |= {name: t for name, t in _read(add_on, view).items() if name.rpartition(".")[0] not in layers}
     try:
-        if comfy.model_detection.detect_unet_config(state_dict, "", metadata(file)) is not None:
+        if comfy.model_detection.detect_unet_config(state_dict, "", dialects.metadata(file)) is not None:
             return state_dict
         if "conv_in.weight" in state_dict:  # ComfyUI renames a diffusers UNet's weights, and leaves their scales behind
             scales.widen_all(file, state_dict)

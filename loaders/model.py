@@ -7,7 +7,7 @@ from typing import Any
 import comfy.sd
 
 from comfy_nibble.errors import NibbleError
-from comfy_nibble.loaders import diagnosis, diffusion, spoiled
+from comfy_nibble.loaders import diagnosis, dialects, diffusion, spoiled
 from comfy_nibble.loaders.carrier import carried
 from comfy_nibble.loaders.files import open_model_file
 from comfy_nibble.loaders.host import Loading
@@ -28,7 +28,7 @@ def load_model(
     with diagnosis.explaining(file), Loading([file, extra] if extra else file, compute) as loading:
         tensors = carried(diffusion.weights(file, loading.view, extra))
         names = list(tensors)
-        options, metadata = (model_options or {}) | loading.options(), diffusion.metadata(file)
+        options, metadata = (model_options or {}) | loading.options(), dialects.metadata(file)
         try:
             patcher = comfy.sd.load_diffusion_model_state_dict(tensors, options, metadata, disable_dynamic)
         except NibbleError:

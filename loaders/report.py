@@ -9,6 +9,7 @@ from typing import Any
 from comfy_nibble.errors import ModelFileError
 from comfy_nibble.loaders import checks, dialects, gguf_file, kinds, scales, stored
 from comfy_nibble.loaders.stored import ModelFile
+from comfy_nibble.loaders.units import as_size
 
 Report = dict[str, Any]
 
@@ -159,10 +160,3 @@ def _printable(text: str, most: int = 160) -> str:
 
 def _bits(row: Report) -> str:
     return "-" if row["bits_per_weight"] is None else f"{row['bits_per_weight']:.2f}"
-
-
-def as_size(size: int) -> str:
-    for unit, factor in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if size >= factor:
-            return f"{size / factor:.2f} {unit}"
-    return f"{size} B"

@@ -10,6 +10,7 @@ from torch import Tensor
 from comfy_nibble.errors import ModelFileError
 from comfy_nibble.loaders import shapes
 from comfy_nibble.loaders.stored import ModelFile, StoredTensor, View, damaged
+from comfy_nibble.ops.weights import marker_tensor
 
 Marker = dict[str, Any]
 
@@ -79,7 +80,7 @@ def read(file: ModelFile, tensors: dict[str, StoredTensor], view: View = StoredT
 def _settle(file: ModelFile, weights: dict[str, Tensor], layer: str, marker: Marker) -> None:
     weight, scale = weights[f"{layer}.weight"], weights.get(f"{layer}.weight_scale")
     declared = marker.get("format")
-    weights[f"{layer}.comfy_quant"] = _as_tensor(marker)
+    weights[f"{layer}.comfy_quant"] = marker_tensor(marker)
     if weight.dtype.is_floating_point and weight.dtype.itemsize > 1:  # a converter widened the codes, or encoded them
         return widen(file, weights, layer)
     if declared not in (None, *_FORMAT_OF.values()):
@@ -95,7 +96,7 @@ def _settle(file: ModelFile, weights: dict[str, Tensor], layer: str, marker: Mar
     if name is None or weight.ndim != 2 or not (scale.numel() == 1 or per_row):
         return widen(file, weights, layer)
     weights[f"{layer}.weight_scale"] = scale.float().reshape((-1, 1) if per_row else ())
-    weights[f"{layer}.comfy_quant"] = _as_tensor(marker | {"format": name})
+    weights[f"{layer}.comfy_quant"] = marker_tensor(marker | {"format": name})
     return None
 
 
@@ -152,10 +153,6 @@ def _from_fork(file: ModelFile, weight: StoredTensor, marker: Marker) -> Marker:
 def marker_in(tensor: Tensor) -> Marker:
     marker: Marker = json.loads(tensor.numpy().tobytes())
     return marker
-
-
-def _as_tensor(marker: Marker) -> Tensor:
-    return torch.frombuffer(bytearray(json.dumps(marker).encode()), dtype=torch.uint8)
 
 
 def _json(file: ModelFile, key: str, text: str | bytes) -> Marker:

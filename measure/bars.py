@@ -6,7 +6,7 @@ from itertools import cycle
 
 from PIL import Image, ImageDraw
 
-from comfy_nibble.loaders.report import as_size
+from comfy_nibble.loaders.units import as_size
 from comfy_nibble.measure.plot import COLOURS, INK, font
 
 _WIDTH, _MARGIN, _ROW = 960, 14, 24

@@ -12,6 +12,7 @@ from torch import Tensor
 from comfy_nibble.errors import NibbleError
 from comfy_nibble.measure import meters, plot
 from comfy_nibble.quantize.calibration.runs import Predict, Run
+from comfy_nibble.quantize.encoding import Progress
 
 
 @dataclass
@@ -75,7 +76,7 @@ def _relative(difference: Tensor, whole: Tensor) -> float:
     return float(difference.double().norm() / whole.double().norm().clamp_min(1e-30))
 
 
-def compare(reference: Any, model: Any, run: Run, progress: Callable[[int, int], object]) -> Comparison:
+def compare(reference: Any, model: Any, run: Run, progress: Progress) -> Comparison:
     """One model after the other, so that they need not fit the device together."""
     kinds = [type(patcher.get_model_object("latent_format")).__name__ for patcher in (reference, model)]
     if kinds[0] != kinds[1]:

@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 import folder_paths
-from comfy_api.latest import io, ui
+from comfy_api.latest import io
 
 from comfy_nibble.loaders.files import fingerprint
 from comfy_nibble.nodes import on_load
-from comfy_nibble.nodes.quantize import CalibrationType, numbered, reported, schema
+from comfy_nibble.nodes.quantize import CalibrationType, numbered, pictured, reported, schema
 
 FOLDER = "nibble_calibrations"  # its name in folder_paths and in extra_model_paths.yaml
 
@@ -126,11 +126,8 @@ class Compare(io.ComfyNode):
     def execute(
         cls, reference: Any, model: Any, positive: Any, latent_image: Any, seed: int, steps: int
     ) -> io.NodeOutput:
-        from comfy_nibble.measure import compare, plot
+        from comfy_nibble.measure import compare
         from comfy_nibble.quantize.calibration import runs
 
         found = compare.compare(reference, model, runs.Run(positive, latent_image, seed, steps), on_load.progress())
-        picture = plot.as_image(found.picture())
-        return io.NodeOutput(
-            str(found), picture, ui=ui.PreviewText(str(found)).as_dict() | ui.PreviewImage(picture, cls=cls).as_dict()
-        )
+        return pictured(cls, str(found), found.picture())

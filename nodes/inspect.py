@@ -2,22 +2,21 @@
 
 from typing import Any
 
-from comfy_api.latest import io, ui
+from comfy_api.latest import io
 
 from comfy_nibble.loaders.files import fingerprint, open_model_file
 from comfy_nibble.nodes import folders
-from comfy_nibble.nodes.quantize import CATEGORY
+from comfy_nibble.nodes.quantize import pictured, schema
 
 
 class Inspect(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
         files = folders.names_in(*folders.MODEL_FOLDERS)
-        return io.Schema(
-            node_id="NibbleInspect",
-            display_name="Inspect Model File (Nibble)",
-            category=CATEGORY,
-            description="Says what a GGUF or safetensors file is, and draws its types and sizes by layer.",
+        return schema(
+            "NibbleInspect",
+            "Inspect Model File",
+            "Says what a GGUF or safetensors file is, and draws its types and sizes by layer.",
             search_aliases=["gguf", "metadata", "model info"],
             inputs=[io.Combo.Input("source", options=files, tooltip="A model file. It is not loaded.")],
             outputs=[io.String.Output(display_name="report"), io.Image.Output(display_name="chart")],
@@ -31,10 +30,8 @@ class Inspect(io.ComfyNode):
     @classmethod
     def execute(cls, source: str) -> io.NodeOutput:
         from comfy_nibble.loaders import report
-        from comfy_nibble.measure import bars, plot
+        from comfy_nibble.measure import bars
 
         found = report.describe(open_model_file(folders.path(*folders.split(source))))
         text = "\n\n".join([*found["problems"], report.as_text(found)])
-        chart = plot.as_image(bars.by_layer(found["file"], report.bytes_by_layer(found)))
-        shown = ui.PreviewText(text).as_dict() | ui.PreviewImage(chart, cls=cls).as_dict()
-        return io.NodeOutput(text, chart, ui=shown)
+        return pictured(cls, text, bars.by_layer(found["file"], report.bytes_by_layer(found)))

@@ -46,6 +46,16 @@ def reported(value: Any, report: str) -> io.NodeOutput:
     return io.NodeOutput(value, ui=ui.PreviewText(report))
 
 
+def pictured(node: type[io.ComfyNode], report: str, picture: Any) -> io.NodeOutput:
+    """A report and a PIL picture, as the node's outputs and shown on it."""
+    from comfy_nibble.measure import plot
+
+    image = plot.as_image(picture)
+    return io.NodeOutput(
+        report, image, ui=ui.PreviewText(report).as_dict() | ui.PreviewImage(image, cls=node).as_dict()
+    )
+
+
 def numbered(folder: str, prefix: str, suffix: str) -> Path:
     """A new name where the loaders of `folder` look: under the output folder if they look there."""
     listed = [Path(path) for path in folder_paths.get_folder_paths(folder)]
@@ -182,4 +192,4 @@ class QuantizeFile(io.ComfyNode):
 
         path = folders.path(*folders.split(source))
         found = sources.of_file(open_model_file(path))
-        return _saved(found, preset, recipe, calibration, source.partition("/")[0], convert.stem(path))
+        return _saved(found, preset, recipe, calibration, folders.split(source)[0], convert.stem(path))

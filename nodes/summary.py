@@ -12,9 +12,9 @@ from comfy_nibble.errors import NibbleError
 from comfy_nibble.loaders import dialects, kinds, report
 from comfy_nibble.loaders.files import fingerprint, open_model_file
 from comfy_nibble.loaders.stored import ModelFile
+from comfy_nibble.loaders.units import as_size
 from comfy_nibble.nodes import folders
 from comfy_nibble.quantize import families, plans, presets, recipes, sources
-from comfy_nibble.quantize.disk import as_size
 
 # The inputs that name a model's files, in our loaders and in ComfyUI's, with their folders.
 _FOLDERS = {

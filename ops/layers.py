@@ -1,7 +1,6 @@
 """The `operations` that ComfyUI builds a model from. Weights start on `meta`, so building reserves no memory."""
 
 import contextlib
-import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -75,7 +74,7 @@ class Linear(Matrices, torch.nn.Linear, Mixed.Linear):
             and PerformanceFeature.Fp8MatrixMultiplication in args.fast
             and "float8_e4m3fn" not in emulated_formats(comfy.model_management.get_torch_device())
         ):
-            marker = torch.tensor(list(json.dumps({"format": "float8_e4m3fn"}).encode()), dtype=torch.uint8)
+            marker = weights.marker_tensor({"format": "float8_e4m3fn"})
             self.load_state_dict(
                 self.state_dict() | {"weight": codes, "weight_scale": torch.ones(()), "comfy_quant": marker}, False
             )

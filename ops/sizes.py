@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from comfy_nibble.kernels import gpu
+from comfy_nibble.kernels.formats import FLOATS
 from comfy_nibble.ops import branches, patches, weights
 from comfy_nibble.ops.layers import Linear
 from comfy_nibble.ops.patches import Patch
@@ -26,8 +27,8 @@ def _scratch(layer: Any, dtype: torch.dtype) -> int:
     linear, rows = isinstance(layer, Linear), weights.matrix(layer.weight)
     if linear and layer.runs_natively(layer.weight) and not layer._full_precision_mm:
         return 0
-    if rows is not None and rows.format.name in weights.FLOATS:
-        return 0 if weights.FLOATS[rows.format.name] == dtype else int(layer.weight.numel()) * dtype.itemsize
+    if rows is not None and rows.format.name in FLOATS:
+        return 0 if FLOATS[rows.format.name] == dtype else int(layer.weight.numel()) * dtype.itemsize
     if rows is not None and linear:
         return gpu.scratch_bytes(TOKENS, rows.shape, dtype, layer.fast)
     return int(layer.weight.numel()) // getattr(layer, "num_experts", 1) * dtype.itemsize

@@ -1,5 +1,6 @@
 """The weights that a layer can hold, as the kernels see them: GGML blocks, plain numbers in place, or scaled FP8."""
 
+import json
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -8,10 +9,9 @@ from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor
 
 from comfy_nibble.kernels import routes
-from comfy_nibble.kernels.formats import FORMATS, Packed
+from comfy_nibble.kernels.formats import FLOATS, FORMATS, Packed
 from comfy_nibble.ops import arranged, ggml
 
-FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 FP8 = {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2}
 PLAIN = FLOATS | FP8
 TYPE_OF = {dtype: name for name, dtype in PLAIN.items()}
@@ -19,6 +19,11 @@ TYPE_OF = {dtype: name for name, dtype in PLAIN.items()}
 
 def parameter(tensor: Tensor) -> Any:
     return torch.nn.Parameter(tensor, requires_grad=False)
+
+
+def marker_tensor(fields: dict[str, Any]) -> Tensor:
+    """A layer's `comfy_quant`, which tells ComfyUI its format."""
+    return torch.tensor(list(json.dumps(fields).encode()), dtype=torch.uint8)
 
 
 def in_place(numbers: Tensor, dtype: torch.dtype) -> Any:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from comfy_nibble.errors import NibbleError
+from comfy_nibble.loaders.units import as_size
 
 PARTIAL = ".nibble-partial"  # an ending that no loader lists
 _SPARE = 1 << 20
@@ -47,10 +48,6 @@ def sweep(folder: Path) -> None:
         with contextlib.suppress(FileNotFoundError):
             if path.stat().st_size or path.stat().st_mtime < time.time() - 60:  # a new one may not be held yet
                 remove_unless_held(path)
-
-
-def as_size(size: float) -> str:
-    return f"{size / 1e9:,.2f} GB" if size >= 1e9 else f"{size / 1e6:,.1f} MB"
 
 
 def require_absent(target: Path) -> None:

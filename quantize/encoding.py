@@ -19,7 +19,7 @@ from comfy_nibble.ops import ggml
 from comfy_nibble.quantize import native, plans, sources
 from comfy_nibble.quantize.plans import Plan, Step
 
-Progress = Callable[[int, int], object]  # source bytes done, and in all. It may raise, to cancel.
+Progress = Callable[[int, int], object]  # the work done, and in all. It may raise, to cancel.
 
 _NATIVE_SLAB = 1 << 20  # kitchen's encoders make many temporaries
 _FEEDBACK_SLAB, _FEEDBACK_ROWS = 1 << 27, 24576  # it goes column by column, so it is quickest on many rows at once

@@ -1,6 +1,5 @@
 """ComfyUI's own quantized formats, made and read with kitchen's layouts. A layer is its tensors by their last names."""
 
-import json
 import sys
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch import Tensor
 
 from comfy_nibble.errors import NibbleError
 from comfy_nibble.loaders import scales
+from comfy_nibble.ops import weights
 from comfy_nibble.quantize.presets import NATIVE
 
 Layer = dict[str, Tensor]
@@ -71,7 +71,7 @@ def encode(kind: str, values: Tensor, peak: float) -> tuple[Layer, Tensor]:
     marker = {"format": NATIVE.get(kind, kind)}
     if vars(params).get("convrot", True):
         marker |= {name: value for name, value in vars(params).items() if name in _MARKED}
-    layer["comfy_quant"] = torch.tensor(list(json.dumps(marker).encode()), dtype=torch.uint8)
+    layer["comfy_quant"] = weights.marker_tensor(marker)
     return layer, layout.dequantize(codes, params)
 
 

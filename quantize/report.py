@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from comfy_nibble.errors import NibbleError
 from comfy_nibble.loaders.stored import listed
+from comfy_nibble.loaders.units import as_size
 from comfy_nibble.quantize import plans
-from comfy_nibble.quantize.disk import as_size
 from comfy_nibble.quantize.encoding import Done
 from comfy_nibble.quantize.plans import Plan, Step
 

@@ -4,7 +4,7 @@ import contextlib
 import math
 import re
 import statistics
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from comfy_nibble.kernels.encode import ENCODABLE, UnencodableError, encode, hes
 from comfy_nibble.kernels.formats import Packed
 from comfy_nibble.quantize import families, plans, sources
 from comfy_nibble.quantize.calibration.sums import Layer
+from comfy_nibble.quantize.encoding import Progress
 from comfy_nibble.quantize.plans import Step
 from comfy_nibble.quantize.sources import Weight
 
@@ -31,7 +32,7 @@ _PRIOR = {
 
 
 def predicted_errors(
-    choices: Mapping[Weight, Sequence[Step]], layers: Mapping[Weight, Layer], tick: Callable[[int, int], object]
+    choices: Mapping[Weight, Sequence[Step]], layers: Mapping[Weight, Layer], tick: Progress
 ) -> dict[Weight, list[float]]:
     """What each choice adds to the output's squared error. Infinite if the type cannot hold the weight."""
     guessed, measured = {}, {}

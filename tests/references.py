@@ -1,4 +1,4 @@
-"""Random blocks, and what outside code says that they hold."""
+"""Random numbers and blocks, and what outside code says that they hold."""
 
 import gguf
 import numpy as np
@@ -7,6 +7,10 @@ import torch
 from comfy_nibble.kernels.formats import FORMATS, Packed
 
 FLOAT8 = {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2}
+
+
+def noise(*shape, seed=0, dtype=torch.float32):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed + sum(shape))).to(dtype)
 
 
 def random_blocks(fmt, rows, columns, seed=0):

@@ -21,11 +21,11 @@ def filled(module, prefix=""):
     return {prefix + key: _fill(key, value.shape, 0) for key, value in module.state_dict().items()}
 
 
-def hollow(path, shapes):
+def hollow(path, shapes, dtype="F16"):
     """A safetensors file of zeros, which takes no disk space where the file system has sparse files."""
     header, end = {}, 0
     for name, shape in shapes.items():
-        header[name] = {"dtype": "F16", "shape": list(shape), "data_offsets": [end, end := end + 2 * math.prod(shape)]}
+        header[name] = {"dtype": dtype, "shape": list(shape), "data_offsets": [end, end := end + 2 * math.prod(shape)]}
     text = json.dumps(header).encode().ljust(1 << 20)
     with open(path, "wb") as file:
         file.truncate(file.write(struct.pack("<Q", len(text)) + text) + end)

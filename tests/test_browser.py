@@ -2,7 +2,6 @@
 
 import json
 import re
-import struct
 
 import pytest
 import safetensors.torch
@@ -10,7 +9,7 @@ import torch
 from playwright.sync_api import expect
 
 from comfy_nibble.commands.comfyui import PACK
-from comfy_nibble.tests import browser, tiny_models
+from comfy_nibble.tests import browser, small_pipeline, tiny_models
 from comfy_nibble.tests.command_line import recognise
 from comfy_nibble.tests.workflows import demo, node, touch
 
@@ -26,7 +25,8 @@ NOT_OURS = re.compile("/userdata|user.css|/templates/|Error loading (fuse|core w
 @pytest.fixture(scope="module")
 def tab(call, models):
     touch(models, "text_encoders", "t5.gguf", "l.safetensors", "g.safetensors")
-    sparse_flux(models / "diffusion_models" / "demo" / "large.safetensors")
+    shapes = tiny_models.shapes("flux", hidden=3072, depth=4, single=4)  # 4 GB
+    small_pipeline.hollow(models / "diffusion_models" / "demo" / "large.safetensors", shapes, "BF16")
     with browser.opened(call) as page:
         yield page
     (models / "diffusion_models" / "demo" / "large.safetensors").unlink()
@@ -38,18 +38,6 @@ def page(tab, tmp_path):
     tab.screenshot(path=tmp_path / "page.png")
     faults, tab.faults[:] = list(tab.faults), []
     assert [fault for fault in faults if not NOT_OURS.search(fault)] == []
-
-
-def sparse_flux(path):
-    """4 GB of zeros that take no room."""
-    header, end = {}, 0
-    for name, shape in tiny_models.shapes("flux", hidden=3072, depth=4, single=4).items():
-        start, end = end, end + 2 * shape.numel()
-        header[name] = {"dtype": "BF16", "shape": list(shape), "data_offsets": [start, end]}
-    text = json.dumps(header).encode().ljust(1 << 16)
-    with path.open("wb") as file:
-        file.write(struct.pack("<Q", len(text)) + text)
-        file.truncate(file.tell() + end)
 
 
 def load(page, workflow):

@@ -20,13 +20,10 @@ from comfy_nibble.loaders import checks, gguf_file, report, stored
 from comfy_nibble.loaders.files import fingerprint, open_model_file
 from comfy_nibble.tests import gguf_files, libggml
 from comfy_nibble.tests.raw_gguf import ARRAY, STRING, Entry, RawGguf, text
+from comfy_nibble.tests.references import noise
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="Windows does not let a mapped file change")
 FUZZ_CASES = int(os.environ.get("NIBBLE_FUZZ_CASES", 1500))
-
-
-def noise(*shape):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
 
 
 WEIGHTS = {"a.weight": noise(8, 64), "a.bias": noise(8), "b.weight": noise(4, 32), "c.weight": noise(2, 3, 1, 2, 2)}

@@ -14,9 +14,9 @@ from PIL import ImageColor
 
 from comfy_nibble.commands.comfyui import PACK
 from comfy_nibble.demo import WEIGHTS
+from comfy_nibble.loaders.units import as_size
 from comfy_nibble.measure import bars, plot
 from comfy_nibble.nodes import NODES, summary
-from comfy_nibble.quantize.disk import as_size
 from comfy_nibble.tests import gguf_files, small_pipeline
 from comfy_nibble.tests.server import FOLDER, outputs
 from comfy_nibble.tests.workflows import node, touch

@@ -14,6 +14,7 @@ from comfy_nibble.kernels.gpu import device as devices
 from comfy_nibble.kernels.gpu import int8, samples
 from comfy_nibble.kernels.gpu.programs import Decode, Dot, Rescale, Rotate
 from comfy_nibble.tests import gpu_stand_ins
+from comfy_nibble.tests.references import assert_same_bits
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 Q4_K = FORMATS["Q4_K"]
@@ -63,11 +64,6 @@ def row_error(found, x, weight, bias=None):
     """The worst row's distance from a dense model that sums in float64, relative to that row."""
     expected = x.double() @ samples.decoded(weight, x.dtype).double().T + (0 if bias is None else bias)
     return ((found - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-300)).max()
-
-
-def assert_same_bits(found, expected):
-    found, expected = (torch.where(t.isnan(), torch.nan, t).view(torch.uint8) for t in (found, expected))
-    assert torch.equal(found, expected)
 
 
 def kinds_used(state, monkeypatch):

@@ -12,13 +12,10 @@ from comfy_kitchen.tensor import QuantizedTensor
 
 from comfy_nibble.errors import NibbleError
 from comfy_nibble.ops import ggml
+from comfy_nibble.tests.references import noise
 
 N, K = 96, 256
 MODES = {"grad": torch.enable_grad, "inference": torch.inference_mode}
-
-
-def noise(*shape):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
 
 
 def pair(shape=(N, K), qtype="Q4_0"):

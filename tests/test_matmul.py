@@ -9,16 +9,12 @@ import torch.nn.functional as F
 
 from comfy_nibble.kernels import portable, routes
 from comfy_nibble.kernels.formats import FORMATS, PLAIN, Packed
-from comfy_nibble.tests.references import tame_weight
+from comfy_nibble.tests.references import noise, tame_weight
 
 ROUNDING = {torch.float32: 2e-6, torch.float16: 6e-4, torch.bfloat16: 5e-3}
 INT8_ERROR = 0.016  # 0.011 for Gaussian weights; random blocks differ widely in scale
 HAS_FAST = routes.backend(torch.device("cpu")).has_fast(torch.device("cpu"), torch.float32)
 FAST = pytest.mark.parametrize("fast", [False, True], ids=["exact", "fast"])
-
-
-def noise(*shape, dtype=torch.float32):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).to(dtype)
 
 
 def check(found, x, dense, bias=None, fast=False):

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -93,7 +94,7 @@ def test_a_disk_that_fills_up_loses_nothing(tmp_path, source, preset, share):
 def test_too_little_disk_is_refused_before_the_work(tmp_path, source, monkeypatch):
     usage = shutil.disk_usage(tmp_path)._replace(free=500_000)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
-    with pytest.raises(NibbleError, match=r"needs 1\.\d MB, and the disk .* has 0\.5 MB free"):
+    with pytest.raises(NibbleError, match=r"needs 1\.\d MB, and the disk .* has 500\.0 kB free"):
         quantize(source, "Q8_0", progress=pytest.fail)
 
 
@@ -290,6 +291,6 @@ def test_the_command_lists_and_clears_our_files_only(tmp_path, source, root, cap
     own = [saved(folder / "mine.safetensors", toy()) for folder in (root, root / store.LAYOUT)]
     assert run("cache", "--base-directory", tmp_path) == 0
     shown = capsys.readouterr().out
-    assert "toy-Q8_0." in shown and "1 entries, 0.6 MB of 100.00 GB" in shown and "mine" not in shown
+    assert "toy-Q8_0." in shown and re.search(r"1 entries, 55\d\.\d kB of 100\.00 GB", shown) and "mine" not in shown
     assert run("cache", "clear", "--base-directory", tmp_path) == 0
     assert cached(root) == [] and all(path.exists() for path in (*own, source))

@@ -13,7 +13,7 @@ from llvmlite import ir
 
 from comfy_nibble.kernels.cpu import target
 
-I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
+I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F16, F32 = ir.HalfType(), ir.FloatType()
 STORED_AS = {"float32": F32, "float16": F16, "bfloat16": I16}
 ITEM_SIZE = {"float32": 4, "float16": 2, "bfloat16": 2}

@@ -11,10 +11,9 @@ from comfy_nibble.kernels import routes
 from comfy_nibble.kernels.encode import on_torch
 from comfy_nibble.kernels.encode.layout import layout_of
 from comfy_nibble.kernels.encode.search import EFFORTS
-from comfy_nibble.kernels.formats import FORMATS, Format
+from comfy_nibble.kernels.formats import FLOATS, FORMATS, Format
 
-_FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-ENCODABLE: dict[str, Format] = {name: FORMATS[name] for name in (*_FLOATS, *EFFORTS)}
+ENCODABLE: dict[str, Format] = {name: FORMATS[name] for name in (*FLOATS, *EFFORTS)}
 
 # Weights taken at a time. Torch's temporaries should fit a CPU's cache, and fill a GPU.
 _TORCH_CPU_SLAB, _SLAB = 1 << 18, 1 << 23
@@ -62,12 +61,12 @@ def encode_with_error(weight: Tensor, fmt: Format, importance: Tensor | None = N
     error = norm = 0.0
     if not blocks.numel():
         return Encoded(blocks, error, norm)
-    backend = on_torch if fmt.name in _FLOATS else _backend(weight.device)
+    backend = on_torch if fmt.name in FLOATS else _backend(weight.device)
     step = max(1, (_TORCH_CPU_SLAB if weight.is_cpu and backend is on_torch else _SLAB) // columns)
     for part, out in zip(weight.detach().split(step), blocks.split(step), strict=True):
-        source = (part if part.dtype in _FLOATS.values() else part.float()).contiguous()
-        if fmt.name in _FLOATS:
-            sums = _cast_into(source, out.view(_FLOATS[fmt.name]))
+        source = (part if part.dtype in FLOATS.values() else part.float()).contiguous()
+        if fmt.name in FLOATS:
+            sums = _cast_into(source, out.view(FLOATS[fmt.name]))
         else:
             sums = backend.encode_into(source, layout_of(fmt), importance, out)
         part_error, part_norm = sums.cpu().tolist()

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from comfy_nibble.errors import ModelFileError
+from comfy_nibble.kernels.formats import FLOATS
 from comfy_nibble.loaders import shapes
 from comfy_nibble.loaders.stored import ModelFile
 from comfy_nibble.loaders.text import names
@@ -43,7 +44,7 @@ def _swapped(tensor: Tensor, swap: Swap) -> Tensor:
     """A matrix keeps its stored bytes."""
     if swap.a == 1 or swap.b == 1:
         return tensor
-    if tensor.ndim != 2 or tensor.dtype not in weights.FLOATS.values():
+    if tensor.ndim != 2 or tensor.dtype not in FLOATS.values():
         return swap(shapes.dense(tensor), swap.dim)
     matrix: Tensor = arranged.of(tensor if ggml.is_ggml(tensor) else weights.in_place(tensor, torch.float32), swap)
     return matrix

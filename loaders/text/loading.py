@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from comfy_nibble.kernels.formats import FLOATS
 from comfy_nibble.loaders.carrier import Carrier
 from comfy_nibble.loaders.text import mistral, running
 from comfy_nibble.loaders.tracking import Tracking
@@ -36,7 +37,7 @@ class TextLoading(Tracking):
         if not (is_table or key.endswith("lm_head.weight")) or tensor.ndim != 2:
             return tensor
         rows, table = len(module.weight), tensor.content() if isinstance(tensor, Carrier) else tensor
-        if not 0 < abs(rows - len(table)) <= SPARE_ROWS or tensor.dtype not in weights.FLOATS.values():
+        if not 0 < abs(rows - len(table)) <= SPARE_ROWS or tensor.dtype not in FLOATS.values():
             return tensor
         table = table if ggml.is_ggml(table) else weights.in_place(table, torch.float32)
         fitted: Tensor = table[:rows] if rows < len(table) else arranged.of(table, arranged.Pad(rows - len(table)))

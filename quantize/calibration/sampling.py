@@ -11,6 +11,7 @@ from comfy_nibble.quantize.calibration.probes import Prober
 from comfy_nibble.quantize.calibration.recorder import Recorder, linear_layers
 from comfy_nibble.quantize.calibration.runs import Predict, Run
 from comfy_nibble.quantize.calibration.sums import Calibration
+from comfy_nibble.quantize.encoding import Progress
 
 __all__ = ["RECORDER", "Run", "calibrate"]
 
@@ -19,7 +20,7 @@ _PROBED = 1 / 6, 1 / 2, 5 / 6  # of the way through the schedule
 
 
 def calibrate(
-    patcher: Any, run: Run, earlier: Calibration | None = None, progress: Callable[[int, int], object] = lambda *_: None
+    patcher: Any, run: Run, earlier: Calibration | None = None, progress: Progress = lambda *_: None
 ) -> Calibration:
     """The result includes `earlier`, which does not change."""
     model, places = patcher.model.diffusion_model, list(_PROBED)
