@@ -1,5 +1,6 @@
 """The loader nodes for text encoders, checkpoints, VAEs and ControlNets."""
 
+from pathlib import Path
 from typing import Any
 
 import comfy.sd
@@ -31,6 +32,7 @@ class LoadTextEncoder(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
         files = folders.names("text_encoders")
+        encoders = [*files, *folders.pickled_encoders()]
         return io.Schema(
             node_id="NibbleLoadTextEncoder",
             display_name="Load Text Encoder (Nibble)",
@@ -38,13 +40,13 @@ class LoadTextEncoder(io.ComfyNode):
             description="Loads one to four GGUF or safetensors text encoders, llama.cpp's files among them, as a CLIP.",
             search_aliases=["gguf", "clip loader", "dual clip", "t5", "mmproj"],
             inputs=[
-                _file_input("name1", "text_encoders"),
+                io.Combo.Input("name1", options=encoders, tooltip="A file in models/text_encoders."),
                 io.Combo.Input(
                     "type",
                     options=[*(member.name.lower() for member in comfy.sd.CLIPType), "sdxl"],
                     tooltip="The family of the diffusion model, as in ComfyUI's own CLIP loaders.",
                 ),
-                *(_choice(f"name{n}", ["none", *files], "Another encoder of the same model.") for n in (2, 3, 4)),
+                *(_choice(f"name{n}", ["none", *encoders], "Another encoder of the same model.") for n in (2, 3, 4)),
                 _choice(
                     "mmproj",
                     ["auto", "none", *files],
@@ -80,10 +82,12 @@ class LoadTextEncoder(io.ComfyNode):
         compute: str = "auto",
         device: str = "default",
     ) -> io.NodeOutput:
+        from comfy_nibble.loaders.text import pickles
         from comfy_nibble.loaders.text.encoder import load_text_encoder
 
         originals = [folders.path("text_encoders", name) for name in (name1, name2, name3, name4) if name != "none"]
-        paths = [on_load.quantized(path, quantize) for path in originals]
+        scratch = Path(folder_paths.get_temp_directory())
+        paths = [on_load.quantized(pickles.readable(path, scratch), quantize) for path in originals]
         tower = {"auto": "auto", "none": None}[mmproj] if mmproj in _NO_FILE else folders.path("text_encoders", mmproj)
         devices = dict.fromkeys(("load_device", "offload_device"), torch.device("cpu")) if device == "cpu" else {}
         clip = load_text_encoder(paths, type, tower, compute, _embeddings(), devices, originals=originals)

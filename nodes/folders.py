@@ -42,6 +42,12 @@ def split(source: str) -> tuple[str, str]:
     return folder, name
 
 
+def pickled_encoders() -> list[str]:
+    """The text encoders in PyTorch's own files."""
+    listed = folder_paths.get_filename_list("text_encoders")
+    return [name for name in listed if Path(name).suffix.lower() not in CONTAINERS]
+
+
 def vaes_of_comfyui() -> list[str]:
     """What only ComfyUI's own VAE loader lists: the tiny autoencoders, and PyTorch's files."""
     ours = set(names("vae"))

@@ -44,6 +44,10 @@ def summary(inputs: dict[str, str]) -> list[str]:
     for folder, name in chosen:
         if not name:
             raise NibbleError(f"No file is chosen. Put one in models/{folder} and press R.")
+        if folder == "text_encoders" and name in folders.pickled_encoders():
+            total += (size := folders.path(folder, name).stat().st_size)
+            lines.append(f"PyTorch file · {as_size(size)}")
+            continue
         if name not in folders.names(folder):  # so that nothing outside the model folders is ever opened
             raise NibbleError(f"{name} is not in models/{folder}. Put it there and press R, or choose another file.")
         path = folders.path(folder, name)

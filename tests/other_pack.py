@@ -27,4 +27,15 @@ class RandomText:
         return ([[torch.randn(1, 8, width, generator=torch.Generator().manual_seed(0)), {}]],)
 
 
-NODE_CLASS_MAPPINGS = {"LoaderGGUFAdvanced": InstalledLoader, "RandomText": RandomText}
+class ShowNumbers:
+    RETURN_TYPES, FUNCTION, OUTPUT_NODE = (), "show", True
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"conditioning": ("CONDITIONING",)}}
+
+    def show(self, conditioning):
+        return {"ui": {"numbers": conditioning[0][0][0, :8].tolist()}}
+
+
+NODE_CLASS_MAPPINGS = {"LoaderGGUFAdvanced": InstalledLoader, "RandomText": RandomText, "ShowNumbers": ShowNumbers}

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from comfy.sd1_clip import SDClipModel
 from PIL import Image
 
 from comfy_nibble.nodes.migration import OLD_LOADERS
@@ -82,6 +83,40 @@ def test_an_old_vae_loader_decodes(call, models, name):
         "show": node("PreviewImage", images=["decode", 0]),
     }
     assert outputs(call, workflow)["show"]["images"]
+
+
+def test_an_old_text_encoder_loader_encodes_as_comfyuis_own(call, models):
+    touch(models, "text_encoders")
+    with torch.device("meta"):
+        clip = SDClipModel().transformer
+    weights = {key: weight.half() for key, weight in small_pipeline.filled(clip).items()}
+    first, second = (f"text_model.encoder.layers.{n}.mlp.fc1.weight" for n in (0, 1))
+    weights[second] = weights[first]  # a PyTorch file keeps them tied
+    paths = [models / "text_encoders" / file for file in ("pytorch_model.bin", "clip_l.gguf")]
+    torch.save(weights, paths[0])
+    gguf_files.write(paths[1], weights, lambda *_: "F16")
+    loaders = {"CLIPLoader": paths[0].name, "CLIPLoaderGGUF": paths[0].name, "ClipLoaderGGUF": paths[1].name}
+    workflow = {}
+    for kind, file in loaders.items():
+        workflow[f"load {kind}"] = node(kind, clip_name=file, type="stable_diffusion")
+        workflow[f"encode {kind}"] = node("CLIPTextEncode", clip=[f"load {kind}", 0], text="a red cube")
+        workflow[kind] = node("ShowNumbers", conditioning=[f"encode {kind}", 0])
+
+    theirs, *found = (torch.tensor(shown["numbers"]) for shown in map(outputs(call, workflow).get, loaders))
+
+    torch.testing.assert_close(found, [theirs, theirs], rtol=0, atol=1e-4)
+    summary = call("/nibble/summary", {"name1": paths[0].name, "name2": paths[1].name})["text"]
+    assert summary.startswith("PyTorch file · 24") and "F16" in summary
+    for path in paths:
+        path.unlink()
+
+
+def test_a_pytorch_file_that_holds_code_is_refused_by_name(call, models):
+    touch(models, "text_encoders")
+    torch.save({"weight": torch.nn.Linear(1, 1)}, models / "text_encoders" / "code.pt")
+    workflow = {"1": node("CLIPLoaderGGUF", clip_name="code.pt", type="wan"), "2": show("1")}
+    _, failure = finished(call, workflow)["status"]["messages"][-1]
+    assert failure["exception_message"].startswith("code.pt did not load as a text encoder")
 
 
 def test_an_installed_pack_keeps_its_node(call, models):
