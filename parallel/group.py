@@ -52,17 +52,30 @@ def _environment(**values: str) -> Iterator[None]:
         os.environ.update(before)
 
 
-def join(store: Any, rank: int, ranks: int, own: torch.device, nccl: bool, address: str) -> None:
+def join(
+    store: Any,
+    rank: int,
+    ranks: int,
+    own: torch.device,
+    nccl: bool,
+    address: str,
+    run: Callable[[Callable[[], None]], None] = lambda meet: meet(),
+) -> None:
     """The back ends listen on `address` alone. CPU tensors, and so the votes, always go by gloo."""
     global device
     device, interface, excepthook = own, interface_of(address), sys.excepthook
     # NCCL's own watchdog would end ComfyUI when a worker dies. The pool aborts the group instead.
     unwatched = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "TORCH_NCCL_ENABLE_MONITORING": "0"}
-    with _environment(GLOO_SOCKET_IFNAME=interface, NCCL_SOCKET_IFNAME=f"={interface}", **unwatched):
+    dist.distributed_c10d._world.group_count = 0  # it names the keys in the store, and a failed join leaves it at 1
+
+    def meet() -> None:
         backend = "cpu:gloo,cuda:nccl" if nccl else "gloo"
         dist.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=PATIENCE)
         sys.excepthook = excepthook
         dist.all_reduce(torch.zeros(1, device=medium(own)))  # NCCL reads its settings at the first collective
+
+    with _environment(GLOO_SOCKET_IFNAME=interface, NCCL_SOCKET_IFNAME=f"={interface}", **unwatched):
+        run(meet)
 
 
 def store_at(place: str, port: int = 0, **options: Any) -> Any:

@@ -10,7 +10,7 @@ import tempfile
 import threading
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -98,7 +98,7 @@ class Pool:
         before = group.connections() if peers else {}
         self._outbox.put("join")
         self._resources.callback(group.leave)
-        group.join(store, 0, ranks, torch.device(self.devices[0]), setup["nccl"], address)
+        group.join(store, 0, ranks, torch.device(self.devices[0]), setup["nccl"], address, self._unless_broken)
         if peers:
             self._links = {ends for ends in group.connections().keys() - before.keys() if ends[1].ip in peers}
 
@@ -123,12 +123,32 @@ class Pool:
             host.throw_exception_if_processing_interrupted()
         raise NibbleError(f"Rank {rank} did not connect. Start `nibble worker --connect {address}` on its machine.")
 
-    def _await_workers(self) -> None:
-        """Before joining, or a worker that fails on import would cost the group's whole timeout."""
-        while not all(worker.versions for worker in self.workers):
+    def _await(self, is_done: Callable[[], bool]) -> None:
+        while not is_done():
             host.throw_exception_if_processing_interrupted()
             if self.broken.wait(0.02):
                 raise RankError(self._errors[0])
+
+    def _unless_broken(self, meet: Callable[[], None]) -> None:
+        """Nothing can stop a back end that waits for a rank to join, so it waits in a thread that we can leave."""
+        errors: list[Exception] = []
+
+        def attempt() -> None:
+            try:
+                meet()
+            except Exception as error:
+                errors.append(error)
+
+        thread = threading.Thread(target=attempt, daemon=True)
+        thread.start()
+        self._resources.callback(thread.join, 1)  # it may be about to succeed, and then its group must be left
+        self._await(lambda: not thread.is_alive())
+        if errors:
+            raise RankError(self._errors[0]) if self.broken.wait(1) else errors[0]
+
+    def _await_workers(self) -> None:
+        """Before joining, or a worker that fails on import would leave a thread waiting."""
+        self._await(lambda: all(worker.versions for worker in self.workers))
         for worker in self.workers:
             if worker.versions != settings.versions():
                 raise NibbleError(

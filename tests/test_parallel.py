@@ -30,7 +30,7 @@ from comfy_nibble.loaders.checkpoint import load_checkpoint
 from comfy_nibble.loaders.model import load_model
 from comfy_nibble.ops.stored import stored_layers
 from comfy_nibble.ops.weights import file_of
-from comfy_nibble.parallel import devices, pool, recording, source, steps, wire
+from comfy_nibble.parallel import devices, pool, recording, settings, source, steps, wire
 from comfy_nibble.parallel.model import parallel, save_checkpoint
 from comfy_nibble.parallel.shards import is_sharded
 from comfy_nibble.quantize.calibration.sampling import Run, calibrate
@@ -212,6 +212,15 @@ def test_comfyui_loads_no_sharded_weight(flux, mode):  # noqa: F811
 def test_a_worker_that_cannot_start_is_named(files):
     with mock.patch.object(pool, "WORKER", [sys.executable, "-c", "raise SystemExit(3)"]):
         with pytest.raises(pool.RankError, match=r"Rank 1 \(cpu\) ended, with exit status 3"):
+            sample(parallel(files.load("flux"), TWO))
+    assert not workers() and not dist.is_initialized()
+
+
+def test_a_worker_that_dies_while_joining_is_named(files):
+    """The tests that follow show that the next pool starts."""
+    ready = json.dumps({"versions": settings.versions()})
+    with mock.patch.object(pool, "WORKER", [sys.executable, "-c", f"input(); print({ready!r}, flush=True); input()"]):
+        with pytest.raises(pool.RankError, match=r"Rank 1 \(cpu\) ended"):
             sample(parallel(files.load("flux"), TWO))
     assert not workers() and not dist.is_initialized()
 
