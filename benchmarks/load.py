@@ -1,9 +1,7 @@
 """Opening files: a large vocabulary beside gguf's reader, 4 GB to a MODEL, and refusing each bad file."""
 
-import ctypes
 import json
 import logging
-import platform
 import struct
 import tempfile
 import threading
@@ -28,27 +26,29 @@ from comfy_nibble.tests import bad_files, raw_gguf, tiny_models
 TOKENS = 250_000
 
 
-def private_bytes() -> int:
-    memory = psutil.Process().memory_info()
+def private_bytes(pid: int | None = None) -> int:
+    try:
+        memory = psutil.Process(pid).memory_info()
+    except psutil.NoSuchProcess:
+        return 0
     return int(getattr(memory, "private", memory.rss - getattr(memory, "shared", 0)))
 
 
-def cost(run: Callable[[], object]) -> tuple[float, int]:
-    """Seconds, and the most that private memory grew."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)  # or freed memory would be reused unseen
-    seen, done = [private_bytes()], threading.Event()
+def cost(run: Callable[[], object], pid: int | None = None) -> tuple[float, int]:
+    """Seconds, and the most that private memory grew, in this process or another."""
+    meters.trim_heap()
+    seen, done = [private_bytes(pid)], threading.Event()
 
     def watch() -> None:
         while not done.wait(0.005):
-            seen.append(private_bytes())
+            seen.append(private_bytes(pid))
 
     (watcher := threading.Thread(target=watch)).start()
     try:
         start = time.perf_counter()
         result = run()
         elapsed = time.perf_counter() - start
-        seen.append(private_bytes())
+        seen.append(private_bytes(pid))
         del result
     finally:
         done.set()

@@ -7,6 +7,8 @@ loading.finish(patcher, functools.partial(this_loader, path, compute))
 
 import contextlib
 import ctypes
+import functools
+import os
 import re
 import threading
 import weakref
@@ -60,6 +62,7 @@ class Loading(contextlib.ExitStack):
         self.path = Path(" with ".join(path.name for path in paths))  # errors name every file
         self._supplied: weakref.WeakKeyDictionary[Module, set[str]] = weakref.WeakKeyDictionary()
         self._mappings: dict[MappedFile, tuple[Any, memoryview, threading.Lock]] = {}
+        self._real_path = functools.cache(os.path.realpath)  # it asks the disk about each folder on the way
 
     def view(self, tensor: StoredTensor) -> Tensor:
         """A tensor's bytes, tagged with their place in the file, from where DynamicVRAM reads them."""
@@ -77,7 +80,7 @@ class Loading(contextlib.ExitStack):
         else:
             raw, tags = tensor.raw().clone() if args.disable_mmap else tensor.raw(), {}
         # Newer hosts look at the path to tell whether the file is on a fast disk.
-        vars(raw.untyped_storage()).update(tags, _comfy_source_path=str(part.path.resolve()))
+        vars(raw.untyped_storage()).update(tags, _comfy_source_path=self._real_path(part.path))
         return raw
 
     @staticmethod

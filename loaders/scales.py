@@ -8,9 +8,7 @@ import torch
 from torch import Tensor
 
 from comfy_nibble.errors import ModelFileError
-from comfy_nibble.loaders import shapes
 from comfy_nibble.loaders.stored import ModelFile, StoredTensor, View, damaged
-from comfy_nibble.ops.weights import marker_tensor
 
 Marker = dict[str, Any]
 
@@ -78,6 +76,8 @@ def read(file: ModelFile, tensors: dict[str, StoredTensor], view: View = StoredT
 
 
 def _settle(file: ModelFile, weights: dict[str, Tensor], layer: str, marker: Marker) -> None:
+    from comfy_nibble.ops.weights import marker_tensor  # late, as in StoredTensor.read
+
     weight, scale = weights[f"{layer}.weight"], weights.get(f"{layer}.weight_scale")
     declared = marker.get("format")
     weights[f"{layer}.comfy_quant"] = marker_tensor(marker)
@@ -102,6 +102,8 @@ def _settle(file: ModelFile, weights: dict[str, Tensor], layer: str, marker: Mar
 
 def widen(file: ModelFile, weights: dict[str, Tensor], layer: str) -> None:
     """Replaces a layer's codes and scales by their product, in bfloat16: finer than any code, and wide in range."""
+    from comfy_nibble.loaders import shapes
+
     weight = weights[f"{layer}.weight"]
     parts = {leaf: weights.pop(f"{layer}.{leaf}") for leaf in COMPANIONS if f"{layer}.{leaf}" in weights}
     marker, scale = marker_in(parts["comfy_quant"]), parts.get("weight_scale")

@@ -17,7 +17,6 @@ from torch import Tensor
 
 from comfy_nibble.errors import ModelFileError
 from comfy_nibble.kernels.formats import FORMATS, Format
-from comfy_nibble.ops import ggml
 
 MAX_HEADER_BYTES = 100_000_000
 MAX_ENTRIES = 50_000  # tensors, and keys
@@ -140,6 +139,8 @@ class StoredTensor:
         if self.offset % (dtype.itemsize if dtype else 4):
             raw = raw.clone()  # compiled code assumes that numbers are aligned
         if dtype is None:
+            from comfy_nibble.ops import ggml  # kitchen takes over a second to import, and headers do not need it
+
             blocks: Tensor = ggml.from_blocks(raw, self.type, self.shape)
             return blocks
         return raw.view(dtype).view(self.shape) if self.size else torch.empty(self.shape, dtype=dtype)

@@ -41,6 +41,12 @@ def warm_heap() -> None:
         libc.mallopt(_M_TRIM_THRESHOLD, -1)
 
 
+def trim_heap() -> None:
+    """Has glibc give back the pages that are free, which would otherwise be used again unseen."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def now(device: torch.device) -> float:
     """The time, once the device has done its work."""
     if device.type != "cpu":

@@ -99,11 +99,10 @@ class Patcher(Reading, Host):
             entries = super()._load_list(*args, **kwargs)
         finally:
             self.patches = everything
-        sharded = {layer for layer in self.owned_layers().values() if layer.sharded}
-        entries = [entry for entry in entries if entry[-2] not in sharded]
+        entries = [e for e in entries if not (getattr(e[-2], "sharded", False) and self.owner(f"{e[-3]}.weight"))]
         if not self.is_dynamic():
             return entries
-        ranks = prefetch.ranks(self.model) if hasattr(self.model, "diffusion_model") else {}
+        ranks = prefetch.ranks(self.blocks()) if hasattr(self.model, "diffusion_model") else {}
         return [  # ComfyUI loads a layer of size 0 for good, and merges its patches
             (ranks.get(layer, -math.inf), *order, 0 if _is_small(layer) else size, name, layer, parameters)
             for *order, size, name, layer, parameters in entries
@@ -186,13 +185,15 @@ class Patcher(Reading, Host):
                 result = super().partially_load(device_to, room - used, *args, **kwargs)
         finally:
             self._switching = False
-        self._attach(self.owned_layers())
+        if not self.is_dynamic():  # which always goes through `load`
+            self._attach(self.owned_layers())
         return result
 
     def load(self, device_to: torch.device | None = None, *args: Any, **kwargs: Any) -> None:
         self._switching = False
         if self._loaded.patches_uuid != self.patches_uuid:
             self._release()
+        self._loaded.blocks = list(prefetch.blocks(self.model)) if self.is_dynamic() else []
         paged: list[Any] = list(filter(is_paged, stored_layers(self.model).values()))
         in_vram = [(layer, layer._v, layer._v_signature) for layer in paged]
         with self._held():
@@ -201,7 +202,6 @@ class Patcher(Reading, Host):
             if getattr(layer, "_v", None) is address and layer.is_stored:
                 layer._v_signature = signature
         self._loaded.patches_uuid = self.patches_uuid
-        self._loaded.blocks = list(prefetch.blocks(self.model)) if self.is_dynamic() else []
         self._place(device_to or self.load_device, self.offload_device)
         self._attach(self.owned_layers())
 
@@ -278,9 +278,11 @@ class Patcher(Reading, Host):
                     patches.install(layer, patches.unprepared(name, *self._stacks(name)))
 
     def _merge_small_layers(self) -> None:
+        if self.is_dynamic() or not self.patches:
+            return
         for name, layer in self.model.named_modules():
             key = f"{name}.weight"
-            if key in self.patches and isinstance(layer, Stored) and not self.owner(key) and not self.is_dynamic():
+            if key in self.patches and isinstance(layer, Stored) and not self.owner(key):
                 if postponed := [f for f in layer.weight_function if hasattr(f, "is_lowvram_patch")]:
                     layer.weight_function = [f for f in layer.weight_function if f not in postponed]
                     self._unpin(name)

@@ -4,7 +4,7 @@ ComfyUI does this for the few families whose code asks for it. Hooks on the bloc
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import comfy.model_management
@@ -34,14 +34,14 @@ def blocks(module: Module, repeated: bool = False) -> Iterator[Module]:
             yield child
 
 
-def ranks(model: Module) -> dict[Module, int]:
+def ranks(blocks: Iterable[Module]) -> dict[Module, int]:
     """The order in which layers should stay resident, lowest first.
 
     A transfer hides behind one block only, and a model's blocks take about equally long. So whatever the budget, each
     block should have about the same number of bytes left to stream: the block with the most gives up a layer next.
     """
     order = {}
-    for block in blocks(model):
+    for block in blocks:
         sizes = _sizes(block)
         left = sum(sizes.values())
         for layer in sorted(sizes, key=sizes.__getitem__):

@@ -47,7 +47,7 @@ def serving(base, *more_flags, folder=FOLDER):
             assert reply.ok, reply.text
             return reply.json()
 
-        call.url, call.session = f"http://127.0.0.1:{port}", session
+        call.url, call.session, call.pid = f"http://127.0.0.1:{port}", session, server.pid
         try:
             wait_for(is_listening)
             yield call

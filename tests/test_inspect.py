@@ -52,8 +52,9 @@ def test_the_figures_are_those_of_gguf_py(good, tmp_path, inspect):
 def test_it_runs_where_there_is_no_comfyui_and_no_unicode(tmp_path):
     metadata = {"general.name": "模型\x1b[2J\nKind  fake", "general.author": "Someone"}
     gguf_files.write(path := tmp_path / "模型 #1.GGUF", {"token_embd.weight": torch.ones(4, 32)}, metadata=metadata)
-    without_comfyui = (
-        "import runpy, sys; sys.modules['comfy'] = None; runpy.run_path(sys.argv.pop(1), None, '__main__')"
+    without_comfyui = (  # or kitchen, whose import would double the command's time
+        "import runpy, sys; sys.modules['comfy'] = sys.modules['comfy_kitchen'] = None; "
+        "runpy.run_path(sys.argv.pop(1), None, '__main__')"
     )
     command = [sys.executable, "-c", without_comfyui, PACK, "inspect", path, "--verify"]
     env = os.environ | {"PYTHONIOENCODING": "cp1252"}  # a pipe on Windows
