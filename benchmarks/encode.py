@@ -1,26 +1,22 @@
 """Our encoders beside libggml's: speed on the same threads, and error on three trained models (1.5 GB to download).
 
-python benchmarks/encode.py [TYPE ...]
+python scripts/dev.py bench encode [TYPE ...]
 """
 
 import math
-import runpy
 import statistics
 import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import torch
 from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
 from torch import Tensor
 
-runpy.run_path(str(Path(__file__).resolve().parents[1] / "__init__.py"))
-
-from comfy_nibble.kernels.encode import ENCODABLE, encode  # noqa: E402
-from comfy_nibble.tests import libggml  # noqa: E402
+from comfy_nibble.kernels.encode import ENCODABLE, encode
+from comfy_nibble.tests import libggml
 
 MODELS = {
     "flan-t5": ("google/flan-t5-base", "model.safetensors"),

@@ -18,6 +18,7 @@ from comfy_nibble.errors import NibbleError
 from comfy_nibble.loaders.files import open_model_file
 from comfy_nibble.loaders.model import load_model
 from comfy_nibble.quantize import convert, encoding, families, plans, presets, recipes, sources
+from comfy_nibble.quantize.families import RECIPE_VERSION
 from comfy_nibble.tests import gguf_files, host_models, tiny_models
 from comfy_nibble.tests.quantizing import DOWN, QKV, keys_in, noise, plan_for, quantize, saved, toy, types_in, values_in
 from comfy_nibble.tests.tiny_models import relative_error
@@ -385,7 +386,7 @@ def test_the_output_says_what_made_it_and_is_the_same_each_time(source, preset):
         "config": '{"a": 1}',
         "author": "Zoë",
         "nibble.format_version": "1",
-        "nibble.recipe_version": "1",
+        "nibble.recipe_version": str(RECIPE_VERSION),
         "nibble.preset": preset,
         "nibble.rules": '["head = keep"]',
         "nibble.source.name": "toy.safetensors",

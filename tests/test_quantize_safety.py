@@ -193,7 +193,7 @@ def test_the_key_follows_content_config_preset_and_recipe_version(source, root, 
     files.config_path(source).write_text('{"transformer": {}}')
     entries.append(cache.quantized(source, "Q4_0", root))
     assert keys_in(entries[-1])["config"] == '{"transformer": {}}'
-    monkeypatch.setattr(families, "RECIPE_VERSION", 2)
+    monkeypatch.setattr(families, "RECIPE_VERSION", families.RECIPE_VERSION + 1)
     assert len({*entries, cache.quantized(source, "Q4_0", root)}) == 5
 
 
