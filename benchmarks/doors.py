@@ -36,13 +36,16 @@ CPU = torch.device("cpu")
 
 # A second pack in the server. Without it, freed memory would be used again unseen.
 TRIM = """
+import gc
 from aiohttp import web
 from server import PromptServer
 NODE_CLASS_MAPPINGS = {}
+gc.freeze()  # or a full collection would add a third of a second to some row, at random
 
 @PromptServer.instance.routes.get("/trim")
 async def trim(_):
     from comfy_nibble.measure.meters import trim_heap
+    gc.collect()
     return web.json_response(trim_heap())
 """
 

@@ -5,7 +5,7 @@ import math
 import os
 import struct
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import BinaryIO, NamedTuple
@@ -29,6 +29,10 @@ class Entry(NamedTuple):
     shape: tuple[int, ...]
     offset: int
     size: int
+
+
+def _data(piece: Piece) -> Iterator[memoryview]:
+    return (chunk.contiguous().reshape(-1).view(torch.uint8).numpy().data for chunk in piece.chunks if chunk.numel())
 
 
 class Writer(ExitStack):
@@ -59,10 +63,12 @@ class Writer(ExitStack):
             raise
 
     def _add(self, piece: Piece) -> None:
+        self._enter(piece, _data(piece))
+
+    def _enter(self, piece: Piece, chunks: Iterable[memoryview | bytes]) -> None:
         offset = self.end
-        for chunk in piece.chunks:
-            if chunk.numel():
-                self._append(chunk.contiguous().reshape(-1).view(torch.uint8).numpy().data)
+        for chunk in chunks:
+            self._append(chunk)
         self.entries.append(Entry(piece.name, piece.type, piece.shape, offset, self.end - offset))
 
     def _append(self, data: memoryview | bytes) -> None:
@@ -131,7 +137,8 @@ class SafetensorsWriter(Writer):
 
     def __init__(self, file: BinaryIO, plan: Plan, metadata: Metadata) -> None:
         super().__init__(file, plan, metadata)
-        self._odd: list[Piece] = []
+        # As bytes: with a small tensor kept for each layer, glibc cannot use that layer's freed memory again.
+        self._odd: list[tuple[Piece, bytes]] = []
 
     def room(self, plan: Plan, metadata: Metadata) -> int:
         size = len(self._json(metadata, []))
@@ -154,11 +161,11 @@ class SafetensorsWriter(Writer):
 
     def _add(self, piece: Piece) -> None:
         if math.prod(piece.shape) * DTYPES[piece.type].itemsize % self.alignment:
-            self._odd.append(piece._replace(chunks=list(piece.chunks)))
+            self._odd.append((piece._replace(chunks=()), b"".join(_data(piece))))
         else:
             super()._add(piece)
 
     def finish(self, metadata: Metadata) -> None:
-        for piece in sorted(self._odd, key=lambda piece: -DTYPES[piece.type].itemsize):
-            super()._add(piece)
+        for piece, data in sorted(self._odd, key=lambda odd: -DTYPES[odd[0].type].itemsize):
+            self._enter(piece, [data])
         super().finish(metadata)
