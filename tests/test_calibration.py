@@ -2,6 +2,7 @@
 
 import struct
 import subprocess
+from functools import partial
 from pathlib import Path
 
 import gguf
@@ -15,9 +16,10 @@ from comfy_nibble.errors import NibbleError
 from comfy_nibble.kernels.encode import encode, hessian
 from comfy_nibble.kernels.formats import FORMATS
 from comfy_nibble.loaders.files import open_model_file
+from comfy_nibble.measure import meters
 from comfy_nibble.measure.layers import noise
-from comfy_nibble.quantize import sources
-from comfy_nibble.quantize.calibration import files, matching, probes
+from comfy_nibble.quantize import presets, recipes, sources, tuning
+from comfy_nibble.quantize.calibration import files, matching, probes, recorder
 from comfy_nibble.quantize.calibration.recorder import Recorder
 from comfy_nibble.quantize.calibration.sums import Calibration
 from comfy_nibble.tests import text_families, text_models
@@ -41,8 +43,8 @@ class Branches(torch.nn.Module):
 
 
 def calibrated(model, x):
-    with Recorder(model) as recorder:
-        prober = probes.Prober(model, recorder)
+    with Recorder(model) as recording:
+        prober = probes.Prober(model, recording)
         prober.probe(lambda: model(x), model(x))
         return Calibration("test", prober.layers())
 
@@ -89,8 +91,8 @@ def test_sums_and_disturbances_do_not_depend_on_how_tokens_are_split():
         torch.testing.assert_close(total[leaf], whole.layers["blocks.1.q.weight"].sums[leaf], atol=1e-3, rtol=1e-4)
     assert first.layers["blocks.1.q.weight"].sums["counts"] == 25
     for parts in (1, 3):
-        with Recorder(model) as recorder:
-            recorder.select(["blocks.0.q.weight"])
+        with Recorder(model) as recording:
+            recording.select(["blocks.0.q.weight"])
             outputs.append(torch.cat([model(part) for part in x.chunk(parts)]))
     torch.testing.assert_close(*outputs, atol=1e-2, rtol=1e-3)
 
@@ -231,3 +233,58 @@ def test_bad_files_are_refused_by_name(tmp_path, monkeypatch):
         (tmp_path / "bad").write_bytes(data)
         with pytest.raises(NibbleError, match=f"^bad .*{cause}"):
             files.load(tmp_path / "bad")
+
+
+class WithSound(Branches):
+    """As in LTX-2, most of each block is idle while there is no sound."""
+
+    def __init__(self, seed=0):
+        super().__init__(seed=seed)
+        for index, block in enumerate(self.blocks):
+            block.update({name: Branches([1], seed + 9 * index + k).blocks[0].q for k, name in enumerate("abc", 20)})
+
+    def forward(self, x):
+        sound = [block[name](x) for block in self.blocks for name in "abc"] if x.ndim == 3 else []
+        return super().forward(x) + sum(sound)
+
+
+def test_a_branch_that_the_prompts_leave_idle_does_not_make_it_another_model(tmp_path):
+    model = WithSound()
+    silent, loud = calibrated(model, noise(40, 288)), calibrated(model, noise(1, 30, 288))
+    assert len(matching.for_source(silent, source_of(saved(tmp_path / "m.safetensors", model.state_dict())))) == 2
+    with pytest.raises(NibbleError, match="unrelated weights"):
+        matching.for_source(silent, source_of(saved(tmp_path / "other.safetensors", WithSound(5).state_dict())))
+    for earlier, later in ((silent, loud), (loud, silent)):
+        total = matching.added(earlier, later, "it", dict.fromkeys(loud.layers, 288)).layers
+        assert [total[f"blocks.1.{name}.weight"].sums["counts"] for name in "qa"] == [70, 30]
+
+
+def test_a_layer_that_saw_only_zeros_is_sized_as_one_that_was_never_run(tmp_path):
+    source, known = source_of(saved(tmp_path / "toy.safetensors", toy())), toy_imatrix()
+
+    def types(name, entries):
+        calibration, recipe = files.load(write_dat(tmp_path / name, entries)), recipes.parse("", 400_000)
+        return [
+            step.type for step in tuning.make(source, presets.preset_named("Q4_0"), recipe, None, calibration).steps
+        ]
+
+    assert types("zeros", known | {UP: 0 * known[UP]}) == types("absent", {name: known[name] for name in (QKV, DOWN)})
+
+
+def test_the_room_that_a_probe_takes_does_not_grow_with_the_sequence(monkeypatch):
+    monkeypatch.setattr(recorder, "_SLAB", 1 << 15)
+    layer, extra = torch.nn.Sequential(torch.nn.Linear(64, 512).requires_grad_(False)), []
+    with Recorder(layer) as recording:
+        recording.select(["0.weight"])
+        for tokens in (1024, 1024, 4096):
+            extra.append(meters.peak_bytes(partial(layer, noise(tokens, 64)), torch.device("cpu")) - tokens * 512 * 4)
+    assert extra[1] == extra[2] < 8 * 4 * recorder._SLAB
+
+
+def test_a_long_sequence_is_added_up_before_it_leaves_the_device(monkeypatch):
+    model, x, sent = Branches([1.0]), noise(100, 288), []
+    whole = calibrated(model, x).layers["blocks.0.q.weight"].sums
+    monkeypatch.setattr(recorder, "_SLAB", 30 * 288)
+    monkeypatch.setattr(Recorder, "_add", lambda *a, add=Recorder._add, **terms: (sent.extend(terms), add(*a, **terms)))
+    torch.testing.assert_close(calibrated(model, x).layers["blocks.0.q.weight"].sums, whole, atol=1e-3, rtol=1e-4)
+    assert sent.count("sketch") == 1

@@ -32,18 +32,21 @@ def for_source(calibration: Calibration, source: Source) -> dict[Weight, Layer]:
 
     weights = {weight.inner: weight for weight in source.weights if weight.inner and plans.is_linear(weight)}
     pairs = _pairs(calibration, {name: matrix(weight) for name, weight in weights.items()}, source.name)
-    return {weights[name]: calibration.layers[theirs] for name, theirs in pairs.items()}
+    found = {weights[name]: calibration.layers[theirs] for name, theirs in pairs.items()}
+    return {weight: layer for weight, layer in found.items() if layer.importance.any()}  # zeros tell nothing
 
 
 def require_same_layers(calibration: Calibration, widths: Mapping[str, int], title: str) -> None:
     _pairs(calibration, {name: _Matrix(width, lambda: None) for name, width in widths.items()}, title)
 
 
-def added(earlier: Calibration, later: Calibration, title: str) -> Calibration:
-    """Under the later one's names."""
+def added(earlier: Calibration, later: Calibration, title: str, widths: Mapping[str, int] | None = None) -> Calibration:
+    """Under the later one's names. `widths` are those of all the model's layers, whether they ran or not."""
     model = {name: _Matrix(layer.columns, layer.signature) for name, layer in later.layers.items()}
-    pairs = _pairs(earlier, model, title)
-    layers = later.layers | {name: earlier.layers[theirs] + later.layers[name] for name, theirs in pairs.items()}
+    model |= {name: _Matrix(width, lambda: None) for name, width in (widths or {}).items() if name not in model}
+    pairs, layers = _pairs(earlier, model, title), dict(later.layers)
+    for name, theirs in pairs.items():
+        layers[name] = earlier.layers[theirs] + layers[name] if name in layers else earlier.layers[theirs]
     if all(name == theirs for name, theirs in pairs.items()):  # and the layers that only the earlier prompts used
         layers = earlier.layers | layers
     return Calibration(later.name, sums.shared(layers), earlier.runs + later.runs)
@@ -85,6 +88,10 @@ def _cosine(first: Tensor, second: Tensor) -> float:
     return float(torch.cosine_similarity(first, second, 0, 1e-30)) if first.shape == second.shape else 0.0
 
 
+def _kind(name: str) -> str:
+    return re.sub(r"\.\d+(?=\.)", "", name)
+
+
 def _pairs(calibration: Calibration, model: Mapping[str, _Matrix], title: str) -> dict[str, str]:
     """The model's name for a layer -> the calibration's."""
 
@@ -100,13 +107,16 @@ def _pairs(calibration: Calibration, model: Mapping[str, _Matrix], title: str) -
     ours = sum(bool(families.IN_A_BLOCK.search(name)) for name in model)
     theirs = sum(name.startswith(prefix) and bool(families.IN_A_BLOCK.search(name)) for name in layers)
     common = sum(bool(families.IN_A_BLOCK.search(name)) for name in pairs)
-    # Prompts can leave a good part of a model idle, such as its vision tower or its control blocks.
-    if not pairs or common < 0.4 * ours or common < 0.75 * theirs:
+    signed = [(name, found) for name, other in pairs.items() if (found := layers[other].signature()) is not None]
+    # Prompts can leave a good part of a model idle, such as its vision tower or its control blocks. Where signatures
+    # tell models apart it may be most of it, such as LTX-2's sound, so only the kinds of layer that ran are counted.
+    ran = {_kind(name) for name in (pairs if signed else model)}
+    expected = sum(bool(families.IN_A_BLOCK.search(name)) for name in model if _kind(name) in ran)
+    if not pairs or common < 0.4 * expected or common < 0.75 * theirs:
         raise refusal(f"its blocks have {theirs} layers, the model's have {ours}, and {common} are the same")
     for name, other in pairs.items():
         if layers[other].columns != model[name].columns:
             raise refusal(f"{name!r} has {model[name].columns} inputs, not {layers[other].columns}")
-    signed = [(name, found) for name, other in pairs.items() if (found := layers[other].signature()) is not None]
     cosines = [
         _cosine(own, other)
         for name, other in signed[:: len(signed) // _COMPARED + 1]

@@ -4,7 +4,7 @@ Every sum runs over tokens, and a token's disturbance depends on that token alon
 can each run a recorder, and add their sums at the end.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Sequence
 from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any
@@ -16,7 +16,7 @@ from comfy_nibble.kernels.encode import hessian
 from comfy_nibble.quantize.calibration import sums
 from comfy_nibble.quantize.calibration.sums import Sums
 
-_SLAB = 1 << 23  # input numbers taken at a time
+_SLAB = 1 << 23  # numbers taken at a time
 _TEST_INPUTS = 32
 _LOUDNESS = 0.25  # well above bfloat16's rounding, and still in the range where the effect grows in proportion
 
@@ -49,9 +49,7 @@ class Recorder(ExitStack):
         return self._sums
 
     def _add(self, name: str, **terms: Tensor) -> None:
-        totals = self._sums.setdefault(name, {})
-        for leaf, term in terms.items():
-            totals[leaf] = totals[leaf].add_(term.cpu()) if leaf in totals else term.cpu()
+        _add_to(self._sums.setdefault(name, {}), {leaf: term.cpu() for leaf, term in terms.items()})
 
     @torch.compiler.disable
     def _see(self, name: str, layer: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor | None:
@@ -62,12 +60,15 @@ class Recorder(ExitStack):
             if name not in self._row_norms:
                 self._meet(name, layer, x)
             if self._probed:
-                noise = [self._noise(name, tokens).to(output.dtype) for tokens in _slabs(x)]
-                return output + torch.cat(noise).view(output.shape)
-            for tokens in _slabs(x):
+                output, widest = output.contiguous(), max(x.shape[-1], output.shape[-1])
+                for tokens, results in zip(_slabs(x, widest), _slabs(output.detach(), widest), strict=True):
+                    results += self._noise(name, tokens.float())  # in place: one output of a video takes gigabytes
+                return output
+            totals: Sums = {}  # they leave the device once, not once a slab
+            for tokens in map(Tensor.float, _slabs(x, x.shape[-1])):
                 blocks, sketch = hessian.products(tokens)
-                count = torch.tensor([float(len(tokens))])
-                self._add(name, in_sum2=tokens.square().sum(0), counts=count, blocks=blocks, sketch=sketch)
+                _add_to(totals, {"in_sum2": tokens.square().sum(0), "blocks": blocks, "sketch": sketch})
+            self._add(name, counts=torch.tensor([float(x.numel() // x.shape[-1])]), **totals)
         return None
 
     def _meet(self, name: str, layer: Any, x: Tensor) -> None:
@@ -90,5 +91,10 @@ class Recorder(ExitStack):
         return waves[:, rows % rank] * (norms * hessian.signs(len(norms)).to(norms))
 
 
-def _slabs(x: Tensor) -> Iterator[Tensor]:
-    return (part.float() for part in x.reshape(-1, x.shape[-1]).split(max(1, _SLAB // x.shape[-1])))
+def _add_to(totals: Sums, terms: Sums) -> None:
+    for leaf, term in terms.items():
+        totals[leaf] = totals[leaf].add_(term) if leaf in totals else term
+
+
+def _slabs(x: Tensor, widest: int) -> Sequence[Tensor]:
+    return x.reshape(-1, x.shape[-1]).split(max(1, _SLAB // widest))

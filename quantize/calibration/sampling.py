@@ -39,14 +39,13 @@ def calibrate(
             prober.probe(lambda: x - counted(predict(x, sigma)), x - denoised)
 
     title = f"this {type(patcher.model).__name__} model"
+    widths = {name: layer.in_features for name, layer in linear_layers(model).items()}
     if earlier:  # now, not after the whole run
-        matching.require_same_layers(
-            earlier, {n: layer.in_features for n, layer in linear_layers(model).items()}, title
-        )
+        matching.require_same_layers(earlier, widths, title)
     with (patcher.get_attachment(RECORDER) or Recorder)(model) as recording:
         prober = Prober(model, recording)
         run.sample(patcher, around)
         found = Calibration(type(patcher.model).__name__, prober.layers())
     if not found.layers:
         raise NibbleError(f"No Linear layer of {title} ran. If it is compiled, connect the model before TorchCompile.")
-    return matching.added(earlier, found, title) if earlier else found
+    return matching.added(earlier, found, title, widths) if earlier else found
