@@ -25,8 +25,7 @@ from comfy_nibble.benchmarks.targets import at_most
 from comfy_nibble.commands.comfyui import PACK
 from comfy_nibble.loaders.model import load_model
 from comfy_nibble.measure import meters
-from comfy_nibble.tests import server, small_pipeline, tiny_models
-from comfy_nibble.tests.workflows import node
+from comfy_nibble.tests import server, small_pipeline, tiny_models, workflows
 
 DEPTHS = {"first": 1, "small": 2, "large": 20}  # the first pays for what a process does only once
 GROWTH = 12  # ten times the job, and room for noise
@@ -52,6 +51,7 @@ async def trim(_):
 Node = dict[str, Any]  # its inputs may be nodes
 Cost = tuple[float, int]
 Rows = Iterator[tuple[str, Cost]]
+node: Callable[..., Node] = workflows.node
 
 
 def write_files(models: Path, name: str) -> None:

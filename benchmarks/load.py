@@ -36,7 +36,8 @@ def private_bytes(pid: int | None = None) -> int:
 
 def cost(run: Callable[[], object], pid: int | None = None) -> tuple[float, int]:
     """Seconds, and the most that private memory grew, in this process or another."""
-    meters.trim_heap()
+    if pid is None:
+        meters.trim_heap()
     seen, done = [private_bytes(pid)], threading.Event()
 
     def watch() -> None:
