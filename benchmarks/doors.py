@@ -91,7 +91,7 @@ def workflow(*ends: Node) -> dict[str, Node]:
     return graph
 
 
-RUN = {"positive": node("LotusConditioning"), "seed": 0, "steps": 1}
+RUN: dict[str, Any] = {"positive": node("LotusConditioning"), "seed": 0, "steps": 1}
 RUN["latent_image"] = node("EmptySD3LatentImage", width=128, height=128, batch_size=1)
 
 
