@@ -288,3 +288,12 @@ def test_a_long_sequence_is_added_up_before_it_leaves_the_device(monkeypatch):
     monkeypatch.setattr(Recorder, "_add", lambda *a, add=Recorder._add, **terms: (sent.extend(terms), add(*a, **terms)))
     torch.testing.assert_close(calibrated(model, x).layers["blocks.0.q.weight"].sums, whole, atol=1e-3, rtol=1e-4)
     assert sent.count("sketch") == 1
+
+
+def test_a_probe_that_overflows_float16_does_not_cost_the_calibration(monkeypatch):
+    monkeypatch.setattr(probes, "groups", lambda _: [["0.weight", "1.weight"]])
+    model = torch.nn.Sequential(*(torch.nn.Linear(64, 64, bias=False) for _ in range(2))).half().requires_grad_(False)
+    model.load_state_dict({"0.weight": torch.eye(64), "1.weight": torch.eye(64)})
+    layers = calibrated(model, torch.full((4, 64), 60000.0).half()).layers
+    assert [layer.sums["effect"].tolist() for layer in layers.values()] == [[0.5, 1]] * 2
+    assert layers["1.weight"].importance.tolist() == pytest.approx([60000.0**2] * 64)

@@ -84,7 +84,8 @@ class Recorder(ExitStack):
         """Like a quantized layer's error after feedback: in proportion to each row, and alike only for like tokens."""
         norms = self._row_norms[name]
         size = tokens.abs().mean(1, keepdim=True) * _LOUDNESS  # not the RMS: feedback spares the outlying channels
-        self._add(name, noise=torch.tensor([float(size.square().sum()), len(tokens)]))
+        loudness = size.square().nan_to_num(0, 0).sum()  # an earlier layer's noise can overflow float16
+        self._add(name, noise=torch.tensor([float(loudness), len(tokens)]))
         folded = hessian.folded(tokens, rank := min(hessian.RANK, tokens.shape[1]))
         waves: Tensor = (2 * rank**0.5 * torch.nn.functional.normalize(folded)).sin() * (size * 2**0.5)
         rows = torch.arange(len(norms), device=tokens.device)
