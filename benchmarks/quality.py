@@ -15,12 +15,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from comfy_nibble.benchmarks.accuracy import routed
 from comfy_nibble.benchmarks.targets import at_least, at_most
 from comfy_nibble.commands import comfyui
 from comfy_nibble.kernels.encode.search import EFFORTS
 from comfy_nibble.loaders import kinds
 from comfy_nibble.measure import plot
 from comfy_nibble.ops import ggml
+from comfy_nibble.ops.compute import wants_fast
 from comfy_nibble.quantize import families, presets, sources, tuning
 from comfy_nibble.quantize.calibration import files
 from comfy_nibble.quantize.calibration.probes import Prober
@@ -33,6 +35,7 @@ from comfy_nibble.quantize.tuning import file_size
 
 Weights = dict[str, Tensor]
 PLOTTED = "Q2_K", "Q3_K_M", "Q4_K_M", "Q5_K_M", "Q6_K", "Q8_0"
+_ON_A_GPU = 1.25 / 1.1  # what its INT8 adds to a layer's error, over what a CPU's does
 
 
 @dataclass
@@ -137,9 +140,13 @@ def by_libggml(plan: Plan) -> Weights:
 
 
 def by_us(plan: Plan) -> Weights:
+    return {name: weight.dequantize() for name, weight in encoded(plan).items()}
+
+
+def encoded(plan: Plan) -> Weights:
     def take(pieces: Iterator[Piece]) -> None:
         for name, kind, shape, chunks in pieces:
-            found[name] = ggml.from_blocks(torch.cat([c.flatten() for c in chunks]), kind, shape).dequantize()
+            found[name] = ggml.from_blocks(torch.cat([c.flatten() for c in chunks]), kind, shape)
 
     encoder, found = Encoder(plan, lambda *_: None), Weights()
     for step in plan.steps:
@@ -205,7 +212,9 @@ def curves(trial: Trial, picture: Path) -> None:
             "libggml": trial.error(by_libggml(plain)),
             "no calibration": trial.error(by_us(plain)),
             "calibrated": trial.error(by_us(trial.plan(preset, trial.calibration))),
-            "calibrated, size target": trial.error(by_us(trial.plan(preset, trial.calibration, file_size(plain) + 64))),
+            "calibrated, size target": trial.error(
+                by_us(trial.plan(preset, trial.calibration, file_size(plain) + 128))
+            ),
         }
         print(f"{preset:7}{bits:5.2f} bits: " + ", ".join(f"{label} {error:.2%}" for label, error in errors.items()))
         for label, error in errors.items():
@@ -230,11 +239,31 @@ def sweep(trial: Trial) -> None:
         print(f"  filled {filled}; each error is at most {at_most(worst, 1)} of the one before")
 
 
+def auto(trial: Trial, preset: str) -> None:
+    """Does `compute=auto` keep its bound on files with less error than their types suggest?"""
+    size = file_size(trial.plan(preset)) + 128
+    for label, calibration, target in (
+        ("size target", None, size),
+        ("calibrated", trial.calibration, 0),
+        ("calibrated, size target", trial.calibration, size),
+    ):
+        plan, model = trial.plan(preset, calibration, target), trial.subject.model
+        weights = {model.get_submodule(k.removesuffix(".weight")): ggml.packed(w) for k, w in encoded(plan).items()}
+        with routed(weights, False):
+            exact = trial.subject.output() - trial.expected
+        with routed(weights, True):
+            added = trial.subject.output() - trial.expected - exact
+        fast = wants_fast("auto", [(w.format, layer.weight.numel()) for layer, w in weights.items()], plan.error_share)
+        ratio = at_most(float((exact + _ON_A_GPU * added).norm() / exact.norm()), 1.05 if fast else None, digits=3)
+        print(f"{trial.source.name}, {preset}, {label}: auto is {'fast' if fast else 'exact'}; fast errs {ratio}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=SUBJECTS, default=list(SUBJECTS))
     parser.add_argument("--presets", nargs="*", default=["Q4_K_M", "Q3_K_M"])
     parser.add_argument("--sweep", action="store_true", help="try ten size targets")
+    parser.add_argument("--auto", action="store_true", help="instead of the table, what the 8-bit route adds")
     parser.add_argument("--plot", type=Path, metavar="DIR", help="draw size against error, for six presets")
     parser.add_argument("--cache", type=Path, metavar="DIR", help="keep the calibrations here between runs")
     options = parser.parse_args()
@@ -243,7 +272,7 @@ def main() -> None:
     for name in options.models:
         trial = Trial(name, options.cache)
         for preset in options.presets:
-            judge(trial, preset)
+            (auto if options.auto else judge)(trial, preset)
         if options.sweep:
             sweep(trial)
         if options.plot:

@@ -185,6 +185,7 @@ class Loading(contextlib.ExitStack):
         for layer in patcher.model.modules():
             if type(layer) is layers.Linear:
                 layer.use_fp8_matmul()
+        patcher.model.nibble_error_share = min(compute_option.share_in(file.metadata) for file in self._files)
         adopt(patcher, self.compute)
         patcher.cached_patcher_init = reload_same, (reload, self.fingerprints)
 

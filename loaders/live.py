@@ -82,13 +82,16 @@ def clone_onto(patcher: Any, fresh: Any) -> Any:
     return clone
 
 
-def rebuilt(patcher: Any, replace: Replace, compute: str = "auto") -> Any:
+def rebuilt(patcher: Any, replace: Replace, compute: str = "auto", error_share: float | None = None) -> Any:
     """A clone of `patcher`, with its patches and options, on a new model. `patcher`'s own model does not change."""
     comfy.model_management.unload_model_and_clones(patcher)
     patcher.unpatch_model(patcher.offload_device)  # ComfyUI merges patches into the weights of its own models
     weights.require_unchanged(layer.home for layer in stored_layers(patcher.model).values())
     devices = patcher.load_device, patcher.offload_device
-    fresh = _fresh(_copy(patcher.model, replace), devices, compute, not patcher.is_dynamic())
+    template = _copy(patcher.model, replace)
+    if error_share is not None:
+        template.nibble_error_share = error_share
+    fresh = _fresh(template, devices, compute, not patcher.is_dynamic())
     clone = clone_onto(patcher, fresh)
     adopt(clone, compute)
     return clone

@@ -10,6 +10,7 @@ from pathlib import Path
 from comfy_nibble.errors import NibbleError
 from comfy_nibble.loaders import checks, files, kinds, scales
 from comfy_nibble.loaders.stored import listed
+from comfy_nibble.ops import compute
 from comfy_nibble.quantize import baking, digests, disk, families, native, writers
 from comfy_nibble.quantize.encoding import Encoder, Progress
 from comfy_nibble.quantize.plans import Plan
@@ -113,6 +114,8 @@ def _metadata(plan: Plan, sha256: str) -> writers.Metadata:
         "calibration": plan.calibration,
         "baked": source.baked and json.dumps(source.baked),
     }
+    if plan.calibration or source.error_share < 1:  # its room must not depend on the types: see `header_size`
+        metadata[compute.SHARE_KEY] = f"{plan.error_share:.3f}"
     return metadata | {f"nibble.{key}": value for key, value in ours.items() if isinstance(value, str)}
 
 

@@ -26,6 +26,7 @@ from comfy_nibble.loaders.files import CONTAINERS, fingerprint, open_model_file
 from comfy_nibble.loaders.model import load_model
 from comfy_nibble.loaders.stored import ModelFile, listed
 from comfy_nibble.ops import ggml, layers, patches, weights
+from comfy_nibble.ops.compute import share_of
 from comfy_nibble.quantize import baking, families, plans, sources, tuning
 from comfy_nibble.quantize.calibration.sums import Calibration
 from comfy_nibble.quantize.encoding import Encoder, Piece, Progress
@@ -127,9 +128,8 @@ def _source(patcher: Any, stacks: Stacks) -> Source:
     count = sum(weight.patch is not None for weight in found)
     name = file.path.name if file else type(patcher.model).__name__
     metadata = sources.metadata_of(file) if file else {}
-    return Source(
-        name, found, family, kinds.DIFFUSION_MODEL, file, metadata, (f"patches on {count} tensors",) * (count > 0)
-    )
+    baked, share = (f"patches on {count} tensors",) * (count > 0), share_of(patcher.model)
+    return Source(name, found, family, kinds.DIFFUSION_MODEL, file, metadata, baked, error_share=share)
 
 
 def for_saving(patcher: Any) -> Source:
@@ -212,7 +212,7 @@ def quantized(
     for step in steps:
         key = PREFIX + step.weight.name
         encoder.run(step, partial(_collect, made, key) if key in linear and not step.copies else lambda _: None)
-    clone = live.rebuilt(patcher, lambda key, _: made.get(key), compute)
+    clone = live.rebuilt(patcher, lambda key, _: made.get(key), compute, plan.error_share)
     clone.patches = {key: rest for key, stack in patcher.patches.items() if (rest := stack[len(merges.get(key, ())) :])}
     clone.patches_uuid = uuid.uuid4()
     clone.set_attachments(_ORIGIN, _origin(patcher))

@@ -15,6 +15,7 @@ from comfy_nibble.kernels.encode.hessian import Hessian
 from comfy_nibble.kernels.formats import FORMATS
 from comfy_nibble.loaders import kinds
 from comfy_nibble.loaders.stored import DTYPES
+from comfy_nibble.ops import compute
 from comfy_nibble.quantize import families, native, sources
 from comfy_nibble.quantize.presets import FLOATS, GGUF, SAFETENSORS, Preset
 from comfy_nibble.quantize.recipes import KEEP, Recipe, Rule
@@ -64,6 +65,15 @@ class Plan:
     @property
     def size(self) -> int:
         return sum(step.size for step in self.steps)
+
+    @property
+    def error_share(self) -> float:
+        """Tells `compute=auto` that the result has less error than its types suggest."""
+        inherited = self.source.error_share if any(step.outcome == LEFT_ALONE for step in self.steps) else 1.0
+        if not any(step.hessian for step in self.steps):
+            return inherited
+        blocks = [(FORMATS[s.type], s.weight.numel) for s in self.steps if s.type in FORMATS and s.type not in DTYPES]
+        return min(inherited, compute.calibrated_share(blocks, bool(self.recipe.size)))
 
 
 def bits(kind: str) -> float:

@@ -16,7 +16,7 @@ from comfy_nibble.errors import ModelFileError
 from comfy_nibble.kernels import routes
 from comfy_nibble.loaders import dialects, gguf_file, kinds, scales, shapes
 from comfy_nibble.loaders.stored import DTYPES, ModelFile, StoredTensor
-from comfy_nibble.ops import ggml, weights
+from comfy_nibble.ops import compute, ggml, weights
 from comfy_nibble.quantize import families, native, presets
 from comfy_nibble.quantize.families import Family
 
@@ -74,6 +74,7 @@ class Source:
     baked: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     is_live: bool = False  # a model in memory: `file` is only where it came from
+    error_share: float = 1.0  # see `Plan.error_share`
 
     def require_unchanged(self) -> None:
         for part in self.file.parts if self.file else ():
@@ -133,7 +134,8 @@ def of_file(file: ModelFile) -> Source:
     if is_xl or kind in (kinds.CONTROLNET, kinds.CLIP_VISION):
         family = replace(family, scaled=False)
     found += _component(file, others)
-    return Source(file.path.absolute().name, found, family, kind, file, metadata_of(file))
+    share = compute.share_in(file.metadata)
+    return Source(file.path.absolute().name, found, family, kind, file, metadata_of(file), error_share=share)
 
 
 def models_in(source: Source) -> list[Source]:

@@ -80,6 +80,25 @@ def test_the_demo_model_beats_libggml_from_node_to_file_to_loader(models):
     assert error_of(in_memory, load_dense(values_in(fixed))) < 1e-4  # the same blocks, as gguf-py reads them
 
 
+def test_auto_knows_that_a_calibrated_model_has_less_error_than_its_types_suggest(monkeypatch):
+    def is_fast(model):
+        again = model.cached_patcher_init[0](*model.cached_patcher_init[1])
+        [answer] = {any(getattr(layer, "fast", False) for layer in one.model.modules()) for one in (model, again)}
+        return answer
+
+    monkeypatch.setattr(probes, "groups", lambda model, groups=probes.groups: [sum(groups(model), [])])
+    dense = load_model(WEIGHTS)
+    calibration = sampling.calibrate(dense, Run(demo.conditioning(), {"samples": demo.latent()}, 0, 1))
+    usual = Path(SaveModel.execute(dense, "Q4_K_M", "demo", calibration=calibration)[0])
+    sized, mixed = Recipe.execute(usual.stat().st_size / 1e9, "")[0], Recipe.execute(0, "double_blocks.*mlp = Q6_K")[0]
+    path = SaveModel.execute(dense, "Q4_K_M", "demo", sized, calibration)[0]
+    assert is_fast(load_model(usual)) and is_fast(load_model(path, "fast")) and not is_fast(load_model(path))
+    assert is_fast(QuantizeModel.execute(dense, "Q4_K_M", "auto", mixed)[0])
+    assert not is_fast(small := QuantizeModel.execute(dense, "Q4_K_M", "auto", mixed, calibration)[0])
+    assert not is_fast(load_model(SaveModel.execute(small, "Q8_0", "same blocks")[0]))
+    assert is_fast(QuantizeModel.execute(small, "Q3_K_S", "auto")[0])
+
+
 @pytest.mark.parametrize("mode", ["cpu", "lowvram", "streamed"])
 def test_a_quantized_patched_model_records_what_its_dense_twin_does(flux, mode, few_probes):
     expected = sampling.calibrate(patched(load_dense(flux.values), PLAIN), small_run())

@@ -8,7 +8,7 @@ from comfy_nibble.kernels import routes
 from comfy_nibble.kernels.formats import FORMATS
 from comfy_nibble.loaders.model import load_model
 from comfy_nibble.measure import meters
-from comfy_nibble.ops.compute import wants_fast
+from comfy_nibble.ops.compute import SHARE_KEY, calibrated_share, share_in, wants_fast
 from comfy_nibble.tests import gguf_files, tiny_models
 
 CPU = torch.device("cpu")
@@ -31,6 +31,27 @@ HAS_FAST = routes.backend(CPU).has_fast(CPU, torch.float32)
 def test_auto_follows_the_error_that_the_file_already_has(shares, fast):
     weights = [(FORMATS[name], count) for name, count in shares.items()]
     assert [wants_fast(compute, weights) for compute in ("auto", "exact", "fast")] == [fast, False, True]
+
+
+@pytest.mark.parametrize(
+    ("shares", "sized", "fast"),
+    [
+        ({"Q4_1": 1}, False, True),
+        ({"Q4_K": 65, "Q6_K": 35}, False, True),
+        ({"Q4_K": 50, "Q6_K": 50}, False, False),
+        ({"Q2_K": 20, "IQ4_XS": 55, "Q5_K": 25}, True, True),
+        ({"Q2_K": 20, "Q4_K": 40, "Q5_K": 40}, True, False),
+        ({"Q2_K": 20, "Q8_0": 80}, True, False),
+    ],
+    ids=str,
+)
+def test_auto_allows_for_calibration(shares, sized, fast):
+    weights = [(FORMATS[name], count) for name, count in shares.items()]
+    assert wants_fast("auto", weights) and wants_fast("auto", weights, calibrated_share(weights, sized)) == fast
+
+
+def test_a_share_that_we_would_not_write_is_passed_over():
+    assert [share_in({SHARE_KEY: value}) for value in ("0.250", "nan", "-1", "7", [], "")] == [0.25, 1, 1, 1, 1, 1]
 
 
 @pytest.mark.parametrize("qtype", ["Q4_0", "Q8_0"])
