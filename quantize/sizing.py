@@ -26,7 +26,7 @@ _RESOLUTION = 2e-4  # of the sizes that the search tells apart
 # Where nothing was measured, a relative error costs in proportion to the root of the tensor's size, times these.
 _PRIOR = {
     re.compile(r"\.((to_|add_|attn_|w[12]?)?[qk](_proj)?|query|key)\.weight$"): 0.35,
-    re.compile(r"(?i)(_mod|modulation\w*|adaln\w*|norm\d?\w*\.linear|emb_layers|time_emb_proj)\."): 0.4,
+    re.compile(r"(?i)(_mod|modulation\w*|adaln\w*|norm\d?\w*\.linear)\."): 0.4,
     families.ROLES["down"]: 1.3,
 }
 

@@ -119,3 +119,10 @@ def test_sizes_as_people_write_them(capsys):
         with pytest.raises(SystemExit) as stop:
             cli.main(["quantize", "x", "--to", "Q4_0", "--size", text])
         assert stop.value.code == 2 and "is not a size" in capsys.readouterr().err
+
+
+def test_a_unets_time_embedding_is_not_taken_for_a_modulation():
+    """DDPM's got Q2_K that way, and the model had twice the error of the preset at the same size."""
+    layers = "a.0.proj", "a.0.time_emb_proj", "a.0.emb_layers.1", "a.0.img_mod.lin"
+    priors = [sizing._prior(sources.of_tensor(f"{name}.weight", torch.empty(10, 10))) for name in layers]
+    assert priors == [10, 10, 10, 4]
