@@ -248,6 +248,7 @@ def auto(trial: Trial, preset: str) -> None:
         ("calibrated, size target", trial.calibration, size),
     ):
         plan, model = trial.plan(preset, calibration, target), trial.subject.model
+        weights: dict[Any, Any]
         weights = {model.get_submodule(k.removesuffix(".weight")): ggml.packed(w) for k, w in encoded(plan).items()}
         with routed(weights, False):
             exact = trial.subject.output() - trial.expected

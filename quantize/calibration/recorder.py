@@ -98,4 +98,4 @@ def _add_to(totals: Sums, terms: Sums) -> None:
 
 
 def _slabs(x: Tensor, widest: int) -> Sequence[Tensor]:
-    return x.reshape(-1, x.shape[-1]).split(max(1, _SLAB // widest))
+    return torch.split(x.reshape(-1, x.shape[-1]), max(1, _SLAB // widest))
