@@ -46,11 +46,12 @@ def linear(x: Tensor, weight: Packed, bias: Tensor | None, fast: bool) -> Tensor
     """Contiguous x [..., K] @ weight.T + bias, where bias is [N] in x's dtype."""
     outputs, columns = weight.shape
     rows = x.numel() // columns
+    x, bias = aligned(x), None if bias is None else aligned(bias)  # torch's matmul, too, sums by alignment
     few = rows <= FEW_ROWS and not columns % STRIP
     if few or (fast and int8.fits(rows, outputs, columns)):
         route = _few_rows if few else int8.linear
         with torch.cuda.device_of(x):
-            out = route(gpu_for(x.device), aligned(x), _readable(weight), None if bias is None else aligned(bias))
+            out = route(gpu_for(x.device), x, _readable(weight), bias)
         if out is not None:
             return out
     return portable.linear_in_tiles(decode_into, x, weight, bias)
