@@ -80,7 +80,8 @@ def files(tmp_path_factory):
 
 
 def workers():
-    return [child.pid for child in psutil.Process().children(recursive=True) if "--pipe" in child.cmdline()]
+    """Of this process. The tests' shared server may have its own."""
+    return [child.pid for child in psutil.Process().children() if "--pipe" in child.cmdline()]
 
 
 def sample(model, family="flux", **extra):
