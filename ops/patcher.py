@@ -347,7 +347,9 @@ def adopt(patcher: Any, compute: str = "auto") -> None:
     matrices = [layer for layer in patcher.model.modules() if isinstance(layer, Matrices)]
     sources = {layer: arranged.source(layer.weight) for layer in matrices}
     formats = {layer: ggml.packed(source).format for layer, source in sources.items() if ggml.is_ggml(source)}
-    in_blocks = {layer: (fmt, layer.weight.numel()) for layer, fmt in formats.items() if fmt.name not in weights.PLAIN}
+    in_blocks = {
+        layer: (fmt, layer.weight.numel()) for layer, fmt in formats.items() if fmt.name not in weights.NUMBERS
+    }
     fast = compute_option.wants_fast(compute, list(in_blocks.values()), compute_option.share_of(patcher.model))
     for layer in matrices:
         layer.fast = fast and layer in in_blocks

@@ -13,8 +13,8 @@ from comfy_nibble.kernels.formats import FLOATS, FORMATS, Packed
 from comfy_nibble.ops import arranged, ggml
 
 FP8 = {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2}
-PLAIN = FLOATS | FP8
-TYPE_OF = {dtype: name for name, dtype in PLAIN.items()}
+NUMBERS = FLOATS | FP8
+TYPE_OF = {dtype: name for name, dtype in NUMBERS.items()}
 
 
 def parameter(tensor: Tensor) -> Any:
@@ -33,7 +33,7 @@ def in_place(numbers: Tensor, dtype: torch.dtype) -> Any:
 
 def numbers(weight: Any) -> Tensor | None:
     """The inverse of `in_place`; None for any other weight."""
-    dtype = PLAIN.get(weight._params.qtype) if ggml.is_ggml(weight) else None
+    dtype = NUMBERS.get(weight._params.qtype) if ggml.is_ggml(weight) else None
     return None if dtype is None else ggml.blocks(weight).view(dtype).view(weight.shape)
 
 
