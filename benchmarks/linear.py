@@ -34,7 +34,7 @@ def overhead(device: torch.device) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--types", nargs="*", default=["Q4_K"])
+    parser.add_argument("--types", nargs="*", default=["Q4_K"], help="with no name, every type")
     parser.add_argument("--dtypes", nargs="+", default=["float32", "bfloat16"])
     parser.add_argument("--tokens", nargs="+", type=int, default=[1, 77, 512, 4096])
     options = parser.parse_args()
@@ -42,7 +42,7 @@ def main() -> None:
     device = meters.default_device()
     meters.warm_heap()
     print(meters.describe(device))
-    for name in options.types:
+    for name in options.types or FORMATS:
         weight = layers.random_weight(FORMATS[name], 3072, 12288, device)
         for dtype in options.dtypes:
             for tokens in options.tokens:
@@ -51,7 +51,7 @@ def main() -> None:
                 on_cpu = device.type == "cpu"
                 print(
                     f"{name} {dtype:8} {tokens:4} tokens:"
-                    f" exact {at_least(peer / exact, 20 if on_cpu and tokens == 1 else 1)} the peer,"
+                    f" exact {at_least(peer / exact, 20 if on_cpu and (name, tokens) == ('Q4_K', 1) else 1)} the peer,"
                     f" {at_most(exact / dense, 1.1 if on_cpu and tokens >= 77 else None)} dense's time,"
                     f" scratch {at_most(r['exact'].scratch_bytes / 2**20, 24 if on_cpu else None, ' MiB')};"
                     f" fast {peer / fast:.2f}x the peer, {fast / dense:.2f}x dense's time",

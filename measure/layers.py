@@ -8,8 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from comfy_nibble.kernels import routes
-from comfy_nibble.kernels.encode import encode
+from comfy_nibble.kernels.encode import ENCODABLE, encode
 from comfy_nibble.kernels.formats import Format, Packed
+from comfy_nibble.kernels.gpu import samples
 from comfy_nibble.measure import meters, peer
 
 PEER = "decode-then-matmul"
@@ -28,8 +29,11 @@ def noise(*shape: int, seed: int = 1) -> Tensor:
 
 
 def random_weight(fmt: Format, outputs: int, columns: int, device: torch.device) -> Packed:
-    """Gaussian rows, some hundreds of them, repeated: speed does not depend on the values."""
-    rows = encode(noise(min(outputs, 509), columns) * columns**-0.5, fmt).to(device)
+    """Some hundreds of rows, repeated: speed does not depend on the values. Gaussian, if the type has an encoder."""
+    if fmt.name in ENCODABLE:
+        rows = encode(noise(min(outputs, 509), columns) * columns**-0.5, fmt).to(device)
+    else:
+        rows = samples.weight(fmt, min(outputs, 509), columns).blocks.to(device)
     return Packed(fmt, rows[torch.arange(outputs, device=device) % len(rows)])
 
 
