@@ -114,4 +114,4 @@ def test_a_git_url_linked_into_custom_nodes_draws(repository, environment):
     subject, log = environment.draw(environment.scripts / "python", "-m", "comfy_nibble")
 
     assert subject == "rocket"
-    assert "Nibble" not in log.replace(str(environment.base), ""), "ComfyUI could not load the link"
+    assert str(link) not in log, "ComfyUI could not load the link"
