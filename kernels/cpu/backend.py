@@ -133,12 +133,12 @@ def linear(x: Tensor, weight: Packed, bias: Tensor | None, fast: bool) -> Tensor
 
 def add_low_rank(y: Tensor, x: Tensor, down: Tensor, up: Tensor) -> None:
     units = _exact_unit(x.dtype, down.shape[1]), _exact_unit(x.dtype, up.shape[1])
-    if units[0] is None or units[1] is None:
-        return portable.add_low_rank(y, x, down, up)
-    hidden = x.new_empty((len(x), len(down)))
-    narrowing = Packed(PLAIN[x.dtype], down.view(torch.uint8))
+    narrowing, widening = (Packed(PLAIN[x.dtype], factor.view(torch.uint8)) for factor in (down, up))
     if len(x) <= MAX_DOT_TOKENS:
-        hidden = linear(x.contiguous(), narrowing, None, False)
+        y += linear(linear(x.contiguous(), narrowing, None, False), widening, None, False)
+    elif units[0] is None or units[1] is None:
+        portable.add_low_rank(y, x, down, up)
     else:
+        hidden = x.new_empty((len(x), len(down)))
         _multiply(units[0], x, narrowing, None, hidden)
-    _multiply(units[1], hidden, Packed(PLAIN[x.dtype], up.view(torch.uint8)), y, y)
+        _multiply(units[1], hidden, widening, y, y)

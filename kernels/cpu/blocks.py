@@ -57,7 +57,7 @@ class _Block:
 
 def span(fmt: Format) -> int:
     """How many weights `weights_at` decodes at once."""
-    return 64 if fmt.block_weights == 1 else fmt.block_weights
+    return 32 if fmt.block_weights == 1 else fmt.block_weights
 
 
 def read_ahead(fmt: Format, address: Value) -> None:
