@@ -187,6 +187,14 @@ def test_four_files_in_any_order(tmp_path, small_clip):
         assert_same(found[key], expected[key], 1e-4)
 
 
+def test_a_clip_l_without_its_projection_is_refused_where_that_is_used(tmp_path, small_clip):
+    tensors = {name: tensor for name, tensor in clip_weights().items() if "text_projection" not in name}
+    safetensors.torch.save_file(tensors, plain := tmp_path / "clip_l.safetensors")
+    load_text_encoder([plain], "stable_diffusion")
+    with pytest.raises(NibbleError, match=r"clip_l\.safetensors is missing .*text_projection"):
+        load_text_encoder([plain], "hidream")
+
+
 # ---- Vision towers
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from comfy.text_encoders.hidream import HiDreamTEModel
 from torch import Tensor
 
 from comfy_nibble.kernels.formats import FLOATS
@@ -50,7 +51,8 @@ class TextLoading(Tracking):
             if transformer is not None:
                 running.equip(transformer, self._remove_absent(transformer, about_towers), self.searcher())
                 self.watch(transformer)
-        self.finish(clip.patcher, reload, OPTIONAL)
+        projects_clip_l = isinstance(clip.cond_stage_model, HiDreamTEModel)
+        self.finish(clip.patcher, reload, r"logit_scale$" if projects_clip_l else OPTIONAL)
 
     def _remove_absent(self, transformer: Any, about_towers: str) -> dict[str, str]:
         """A file may leave out a whole part that prompts do not need. Returns what then has to be refused, and why."""
