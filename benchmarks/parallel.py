@@ -2,10 +2,12 @@
 
 import argparse
 import contextlib
+import os
+import socket
 import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -22,8 +24,9 @@ from comfy_nibble.loaders.model import load_model
 from comfy_nibble.measure import meters
 from comfy_nibble.ops.stored import stored_layers
 from comfy_nibble.parallel import devices as device_lists
-from comfy_nibble.parallel import pool, steps
+from comfy_nibble.parallel import group, pool, steps
 from comfy_nibble.parallel.model import KEY, parallel
+from comfy_nibble.parallel.worker import WORKER
 from comfy_nibble.tests import gguf_files, tiny_models
 
 SIZES = {"flux": {"hidden": 1024, "depth": 1, "single": 2}, "wan": {"hidden": 1024, "depth": 3}}
@@ -85,8 +88,27 @@ def report_speed(family: str, path: Path, devices: str, size: int, rounds: int) 
         print(f"  {name}: {times[name]:.2f} s against {times['one']:.2f} s, {ratio}")
 
 
+@contextlib.contextmanager
+def other_machine(models: Path) -> Iterator[Callable[[], None]]:
+    """Starts `nibble worker` on loopback. Gives a function that stops it, with its sockets left open."""
+    with socket.create_server((group.LOOPBACK, 0)) as free:
+        address = "{}:{}".format(*free.getsockname())
+    comfyui = Path(host.__file__).parents[1]
+    command = [*WORKER, f"--connect={address}", f"--models={models}", f"--comfyui={comfyui}"]
+    relay = psutil.Popen(command, env=os.environ | {"LOCAL_RANK": "1"})  # rank 0 has the first GPU
+
+    def each(action: Callable[[psutil.Process], None]) -> None:
+        for process in (*relay.children(recursive=True), relay):
+            action(process)
+
+    try:
+        with mock.patch.dict(os.environ, {device_lists.LISTEN: address}):
+            yield lambda: each(psutil.Process.suspend)
+    finally:
+        each(psutil.Process.kill)
+
+
 def report_faults(path: Path, devices: str) -> None:
-    model = parallel(load_model(path, "exact"), devices, "sharded")
     cond, empty = tiny_models.conditioning("flux"), tiny_models.latent("flux", 32)
 
     def kill() -> None:
@@ -94,13 +116,19 @@ def report_faults(path: Path, devices: str) -> None:
         assert ranks and ranks.workers[-1].process
         ranks.workers[-1].process.kill()
 
-    for name, fault in (("an interrupt", host.interrupt_current_processing), ("a killed worker", kill)):
+    def report(name: str, devices: str, fault: Callable[[], object]) -> None:
+        model = parallel(load_model(path, "exact"), devices, "sharded")
         tiny_models.sample(model, cond, empty, steps=1)
         threading.Timer(0.5, fault).start()
         start = time.monotonic() + 0.5
         with contextlib.suppress(host.InterruptProcessingException, pool.RankError):
             tiny_models.sample(model, cond, empty, steps=1000)
         print(f"{name} ends the run after {at_most(time.monotonic() - start, 10, ' s')}")
+
+    with other_machine(path.parent) as stop:
+        report("a machine that falls silent", f"{host.get_torch_device()},remote", stop)
+    report("an interrupt", devices, host.interrupt_current_processing)
+    report("a killed worker", devices, kill)
 
 
 def main() -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from comfy_nibble.commands import comfyui
 from comfy_nibble.errors import NibbleError
-from comfy_nibble.parallel import line, worker
+from comfy_nibble.parallel import line, relay, worker
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,9 +20,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     folder = comfyui.find(args.comfyui)
-    sys.path.insert(0, str(folder))
     if args.pipe:
-        worker.serve(worker.line_to_parent())
+        sys.path.insert(0, str(folder))
+        worker.serve(worker.line_to_parent(), args.models)
     if not (models := args.models or folder / "models").is_dir():
         raise NibbleError(f"{models} is not a folder. Give --models the folder that holds the model files.")
-    worker.serve(worker.line_to(line.address(args.connect, "--connect")), models)
+    command = [*worker.WORKER, "--pipe", f"--comfyui={folder}", f"--models={models}"]
+    sys.exit(relay.serve(line.address(args.connect, "--connect"), command))

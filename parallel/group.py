@@ -7,9 +7,11 @@ import contextlib
 import os
 import socket
 import sys
-from collections.abc import Callable, Collection, Iterator
+import threading
+from collections.abc import Callable, Iterator
+from concurrent import futures
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import psutil
 import torch
@@ -22,7 +24,11 @@ LOOPBACK = "127.0.0.1"
 PATIENCE = timedelta(minutes=10)  # for a rank that is alive, and may be reading a slow disk
 _FAILED = 1 << 30
 
-device = torch.device("cpu")  # this rank's
+_T = TypeVar("_T")
+_CPU = torch.device("cpu")
+
+device = _CPU  # this rank's
+require_others: Callable[[], None] | None = None  # on rank 0, with ranks on other machines: raises once one is lost
 
 
 class Abandoned(Exception):
@@ -52,6 +58,29 @@ def _environment(**values: str) -> Iterator[None]:
         os.environ.update(before)
 
 
+def aside(wait: Callable[[], _T], check: Callable[[], None]) -> _T:
+    """Nothing can stop gloo while it waits for a rank. So it waits in a thread, which we leave if `check` raises."""
+    outcome, inference = futures.Future[_T](), torch.is_inference_mode_enabled()
+
+    def attempt() -> None:
+        try:
+            with torch.inference_mode(inference), torch.no_grad():
+                outcome.set_result(wait())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    check()
+    threading.Thread(target=attempt, daemon=True).start()
+    while not futures.wait([outcome], 0.02).done:
+        check()
+    return outcome.result()
+
+
+def run(collective: Callable[[], _T], place: torch.device = _CPU) -> _T:
+    """Around each wait for other ranks. gloo notices a process that ends, and NCCL can be aborted."""
+    return aside(collective, require_others) if require_others and place.type == "cpu" else collective()
+
+
 def join(
     store: Any,
     rank: int,
@@ -59,7 +88,7 @@ def join(
     own: torch.device,
     nccl: bool,
     address: str,
-    run: Callable[[Callable[[], None]], None] = lambda meet: meet(),
+    attend: Callable[[Callable[[], None]], None] = run,
 ) -> None:
     """The back ends listen on `address` alone. CPU tensors, and so the votes, always go by gloo."""
     global device
@@ -75,7 +104,7 @@ def join(
         dist.all_reduce(torch.zeros(1, device=medium(own)))  # NCCL reads its settings at the first collective
 
     with _environment(GLOO_SOCKET_IFNAME=interface, NCCL_SOCKET_IFNAME=f"={interface}", **unwatched):
-        run(meet)
+        attend(meet)
 
 
 def store_at(place: str, port: int = 0, **options: Any) -> Any:
@@ -85,26 +114,24 @@ def store_at(place: str, port: int = 0, **options: Any) -> Any:
     return stores.TCPStore(place, port, timeout=timedelta(seconds=30), **options) if port else stores.FileStore(place)
 
 
-def connections() -> dict[Any, int]:
-    """This process's TCP connections, by their two ends, with their descriptors. Windows does not tell those."""
-    return {(c.laddr, c.raddr): c.fd for c in psutil.Process().net_connections("tcp4") if c.raddr and c.fd >= 0}
-
-
-def cut(ends: Collection[Any]) -> None:
-    """gloo has no abort, and waits out its timeout for a machine that has vanished, unless its sockets close."""
-    for descriptor in (descriptor for pair, descriptor in connections().items() if pair in ends):
-        with contextlib.suppress(OSError), socket.fromfd(descriptor, socket.AF_INET, socket.SOCK_STREAM) as link:
-            link.shutdown(socket.SHUT_RDWR)
+def broadcast(tensor: Tensor, source: int) -> None:
+    run(lambda: dist.broadcast(tensor, source), tensor.device)
 
 
 def leave() -> None:
+    global require_others
+    if require_others:  # freeing a group waits for its collectives, and a gather may still wait for a lost machine
+        keeper = threading.Timer(PATIENCE.total_seconds(), id, [dist.group.WORLD])
+        keeper.daemon = True
+        keeper.start()
+    require_others = None
     if dist.is_initialized():
         dist.destroy_process_group()
 
 
 def medium(home: torch.device) -> torch.device:
     """Where a tensor from `home` must lie to be sent: without NCCL, that is the host's memory."""
-    return home if "nccl" in dist.get_backend() else torch.device("cpu")
+    return home if "nccl" in dist.get_backend() else _CPU
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
@@ -116,7 +143,7 @@ def as_bytes(tensor: Tensor) -> Tensor:
 def vote(number: int = 0) -> int:
     """The largest number that a rank gave. Raises `Abandoned` if a rank has failed."""
     ballot = torch.tensor([number], device="cpu")
-    dist.all_reduce(ballot, dist.ReduceOp.MAX)
+    run(lambda: dist.all_reduce(ballot, dist.ReduceOp.MAX))
     if ballot == _FAILED != number:
         raise Abandoned
     return int(ballot)

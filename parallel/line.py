@@ -3,29 +3,36 @@
 import contextlib
 import json
 import socket
-from collections.abc import Iterator
+import subprocess
+import threading
+import time
+from collections.abc import Iterator, Sequence
 from typing import IO, Any
 
 from comfy_nibble.errors import NibbleError
 
 LONGEST = 1 << 20
-# A machine that vanishes closes nothing. These end the line after 8 s; the last does so with a command on its way.
-_SILENCE = {"TCP_KEEPIDLE": 2, "TCP_KEEPINTVL": 2, "TCP_KEEPCNT": 3, "TCP_USER_TIMEOUT": 8000}
+BEAT = 0.5  # seconds between two signs of life on a socket
 
 
 class Line:
     def __init__(self, reader: IO[bytes], writer: IO[bytes], connection: socket.socket | None = None) -> None:
         self.reader, self.writer, self.connection = reader, writer, connection
+        self.is_cut = False  # it ended, and the other side had not closed it
 
     @classmethod
-    def over(cls, connection: socket.socket) -> "Line":
-        connection.settimeout(None)
+    def over(cls, connection: socket.socket, patience: float) -> "Line":
+        """A machine that vanishes closes no line. So both sides beat, and `patience` seconds of silence end it."""
+        connection.settimeout(patience)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        for option, value in _SILENCE.items():
-            if hasattr(socket, option):
-                connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
-        return cls(connection.makefile("rb"), connection.makefile("wb"), connection)
+        line = cls(connection.makefile("rb"), connection.makefile("wb"), connection)
+        threading.Thread(target=line._beat, daemon=True).start()
+        return line
+
+    def _beat(self) -> None:
+        while not self.writer.closed:
+            self.send(None)
+            time.sleep(BEAT)
 
     def send(self, message: Any) -> None:
         with contextlib.suppress(OSError, ValueError):  # whoever reads this line learns that it has ended
@@ -33,10 +40,14 @@ class Line:
             self.writer.flush()
 
     def __iter__(self) -> Iterator[Any]:
-        """Ends when the other side goes, or sends anything else."""
-        with contextlib.suppress(OSError, ValueError), self.reader:
-            while True:
-                yield json.loads(self.reader.readline(LONGEST))
+        """Ends when the other side goes, falls silent, or sends anything else."""
+        try:
+            with contextlib.suppress(ValueError), self.reader:
+                while True:
+                    if (message := json.loads(self.reader.readline(LONGEST))) is not None:
+                        yield message
+        except OSError:
+            self.is_cut = True
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
@@ -44,6 +55,16 @@ class Line:
         if self.connection:
             with contextlib.suppress(OSError), self.connection:
                 self.connection.shutdown(socket.SHUT_RDWR)
+
+
+def spawn(command: Sequence[str]) -> tuple[Line, subprocess.Popen[bytes]]:
+    """In a group of its own, so that Ctrl+C reaches its parent alone. A worker ends when its pipe does."""
+    flags = getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0)
+    process = subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True, creationflags=flags
+    )
+    assert process.stdin and process.stdout
+    return Line(process.stdout, process.stdin), process
 
 
 def address(text: str, setting: str) -> tuple[str, int]:

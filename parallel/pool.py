@@ -5,7 +5,6 @@ import logging
 import queue
 import socket
 import subprocess
-import sys
 import tempfile
 import threading
 import time
@@ -25,10 +24,10 @@ from comfy_nibble.errors import NibbleError
 from comfy_nibble.parallel import devices as device_lists
 from comfy_nibble.parallel import group, settings
 from comfy_nibble.parallel.devices import REMOTE, Devices
-from comfy_nibble.parallel.line import Line
+from comfy_nibble.parallel.line import Line, spawn
+from comfy_nibble.parallel.worker import WORKER
 
-# Not multiprocessing, whose children would import ComfyUI's main.py again.
-WORKER = [sys.executable, *["-s"] * sys.flags.no_user_site, str(Path(__file__).absolute().parents[1]), "worker"]
+SILENCE = 8  # seconds without a sign of life, after which another machine is lost
 GRACE = 5  # seconds for the ranks to reach a vote after a failure or an interrupt
 JOINING = 120  # seconds for other machines to connect
 
@@ -55,7 +54,6 @@ class Pool:
         self._calls, self._current = 0, 0
         self._deadline: tuple[int, float] | None = None
         self._errors: dict[int, str] = {}  # by call; under 0, what broke the pool
-        self._links: set[Any] = set()  # the group's connections to other machines
         self._resources, self._breaking = contextlib.ExitStack(), threading.Lock()
 
     # ---- Starting
@@ -65,7 +63,7 @@ class Pool:
             raise NibbleError("Another pack is using torch.distributed in this ComfyUI. Restart it without that pack.")
         ranks, listens = len(self.devices), REMOTE in self.devices
         address, port = device_lists.listening_address() if listens else (group.LOOPBACK, 0)
-        setup = {
+        setup: dict[str, Any] = {
             "ranks": ranks,
             "neighbours": ranks - self.devices.count(REMOTE),
             "threads": self.threads,
@@ -76,15 +74,15 @@ class Pool:
         }
         if listens:  # left to itself, a TCPStore listens on every interface
             bound = socket.create_server((address, 0))
-            setup["port"] = bound.getsockname()[1]
-            store = group.store_at(address, setup["port"], is_master=True, master_listen_fd=bound.detach())
+            setup["store"] = bound.getsockname()
+            store = group.store_at(*setup["store"], is_master=True, master_listen_fd=bound.detach())
         else:
             # Windows removes no file that a dying worker still has open.
             folder = self._resources.enter_context(
                 tempfile.TemporaryDirectory(prefix="nibble-", ignore_cleanup_errors=True)
             )
-            setup |= {"port": 0, "file": str(Path(folder, "store"))}
-            store = group.store_at(setup["file"])
+            setup["store"] = [str(Path(folder, "store"))]
+            store = group.store_at(*setup["store"])
         logging.info("Nibble: starting ranks on %s", ", ".join(self.devices[1:]))
         with socket.create_server((address, port)) if listens else contextlib.nullcontext() as server:
             for rank, device in enumerate(self.devices[1:], 1):
@@ -94,23 +92,14 @@ class Pool:
                 worker.line.send(setup | {"rank": rank, "device": self.devices[0] if device == REMOTE else device})
         self._await_workers()
         threading.Thread(target=self._watch, daemon=True).start()
-        peers = {worker.line.connection.getpeername()[0] for worker in self.workers if worker.line.connection}
-        before = group.connections() if peers else {}
         self._outbox.put("join")
         self._resources.callback(group.leave)
-        group.join(store, 0, ranks, torch.device(self.devices[0]), setup["nccl"], address, self._unless_broken)
-        if peers:
-            self._links = {ends for ends in group.connections().keys() - before.keys() if ends[1].ip in peers}
+        group.join(store, 0, ranks, torch.device(self.devices[0]), setup["nccl"], address, self._attend)
+        group.require_others = self._require_whole if listens else None
 
     def _spawn(self, rank: int, device: str) -> Worker:
         command = [*WORKER, "--pipe", f"--comfyui={Path(comfy.cli_args.__file__).parents[1]}"]
-        # In a group of its own, so that Ctrl+C reaches ComfyUI alone. A worker ends when its pipe does.
-        flags = getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0)
-        process = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True, creationflags=flags
-        )
-        assert process.stdin and process.stdout
-        return Worker(f"Rank {rank} ({device})", Line(process.stdout, process.stdin), process)
+        return Worker(f"Rank {rank} ({device})", *spawn(command))
 
     def _accept(self, rank: int, server: Any) -> Worker:
         address = "{}:{}".format(*server.getsockname())
@@ -119,36 +108,31 @@ class Pool:
         for _ in range(JOINING * 5):
             with contextlib.suppress(TimeoutError):
                 connection, (peer, _) = server.accept()
-                return Worker(f"Rank {rank} (on {peer})", Line.over(connection))
-            host.throw_exception_if_processing_interrupted()
+                return Worker(f"Rank {rank} (on {peer})", Line.over(connection, SILENCE))
+            self.check()
         raise NibbleError(f"Rank {rank} did not connect. Start `nibble worker --connect {address}` on its machine.")
 
-    def _await(self, is_done: Callable[[], bool]) -> None:
-        while not is_done():
-            host.throw_exception_if_processing_interrupted()
-            if self.broken.wait(0.02):
-                raise RankError(self._errors[0])
-
-    def _unless_broken(self, meet: Callable[[], None]) -> None:
-        """Nothing can stop a back end that waits for a rank to join, so it waits in a thread that we can leave."""
-        errors: list[Exception] = []
+    def _attend(self, meet: Callable[[], None]) -> None:
+        over = threading.Event()
 
         def attempt() -> None:
             try:
                 meet()
-            except Exception as error:
-                errors.append(error)
+            except Exception:
+                if not self.broken.wait(1):  # else a worker's end is the cause
+                    raise
+            finally:
+                over.set()
 
-        thread = threading.Thread(target=attempt, daemon=True)
-        thread.start()
-        self._resources.callback(thread.join, 1)  # it may be about to succeed, and then its group must be left
-        self._await(lambda: not thread.is_alive())
-        if errors:
-            raise RankError(self._errors[0]) if self.broken.wait(1) else errors[0]
+        self._resources.callback(over.wait, 1)  # it may be about to succeed, and then its group must be left
+        group.aside(attempt, self.check)
+        self._require_whole()
 
     def _await_workers(self) -> None:
         """Before joining, or a worker that fails on import would leave a thread waiting."""
-        self._await(lambda: all(worker.versions for worker in self.workers))
+        while not all(worker.versions for worker in self.workers):
+            self.broken.wait(0.02)
+            self.check()
         for worker in self.workers:
             if worker.versions != settings.versions():
                 raise NibbleError(
@@ -158,7 +142,17 @@ class Pool:
 
     # ---- Watching
 
+    def _require_whole(self) -> None:
+        if self.broken.is_set():
+            raise RankError(self._errors[0])
+
+    def check(self) -> None:
+        """For a long wait outside a call."""
+        host.throw_exception_if_processing_interrupted()
+        self._require_whole()
+
     def _listen(self, worker: Worker) -> None:
+        message = None
         for message in worker.line:
             if not isinstance(message, dict):
                 break
@@ -166,9 +160,12 @@ class Pool:
                 self._errors.setdefault(message["call"], f"{worker.name} failed: {message['error']}")
             else:
                 worker.versions = message.get("versions")
-        status = f", with exit status {worker.process.wait()}" if worker.process else ""
-        cause = "run out of memory" if worker.process else "run out of memory, or lost the network"
-        self._errors.setdefault(0, f"{worker.name} ended{status}. It may have {cause}. Run again.")
+        status = worker.process.wait() if worker.process else message  # a relay's last word
+        if isinstance(status, int):
+            cause = f"ended, with exit status {status}. It may have run out of memory. Run again."
+        else:
+            cause = "no longer answers. Check its machine and the network, and run again."
+        self._errors.setdefault(0, f"{worker.name} {cause}")
         self._break()
 
     def _watch(self) -> None:
@@ -203,8 +200,6 @@ class Pool:
                 else:
                     worker.line.send("restart")
                 worker.line.close()
-            if self._links:
-                group.cut(self._links)
             if dist.is_initialized() and "nccl" in dist.get_backend():
                 dist.distributed_c10d._abort_process_group()
 

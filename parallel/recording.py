@@ -1,5 +1,6 @@
 """Calibration across ranks. Each records its own tokens, and the sums are `Partial` until they are asked for."""
 
+import functools
 import weakref
 from typing import Any
 
@@ -23,6 +24,11 @@ class Follower(Recorder):
             super()._add(name, **terms)
 
 
+def _total(partial: Any) -> Tensor:
+    total: Tensor = partial.full_tensor().clone()  # which waits for it
+    return total
+
+
 def reduced(own: dict[str, Sums]) -> dict[str, Sums]:
     """On every rank at once. Rank 0 has every key."""
     from torch.distributed.device_mesh import DeviceMesh
@@ -34,7 +40,7 @@ def reduced(own: dict[str, Sums]) -> dict[str, Sums]:
         term = own[name][leaf] if (name, leaf) in shapes else torch.zeros(shape)
         partial = DTensor.from_local(term, mesh, [Partial()])
         group.vote()
-        total = partial.full_tensor().clone()  # which waits for it
+        total = group.run(functools.partial(_total, partial))
         if dist.get_rank() == 0:
             totals.setdefault(name, {})[leaf] = total
     return totals

@@ -125,12 +125,12 @@ class Shards:
             layer._parameters["weight"], layer.streamed = weight, True
         for unit in [unit for unit in self._gathering if unit != but]:
             with group.committed(), _for_fsdp():
-                self._gathering.pop(unit).wait()
+                group.run(self._gathering.pop(unit).wait, group.device)
                 self.holders[unit].reshard()
 
     def _lend(self, unit: int) -> None:
         with group.committed(), _for_fsdp():  # after a failed wait, FSDP2 would stay out of the unit's next gather
-            self._gathering[unit].wait()
+            group.run(self._gathering[unit].wait, group.device)
         parts: dict[str, dict[str, Tensor]] = {}
         for slot, name, plane, like in _slots(self.units[unit]):
             parts.setdefault(name, {})[plane] = getattr(self.holders[unit], slot).view(like.dtype).view(like.shape)

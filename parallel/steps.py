@@ -11,7 +11,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-import comfy.model_management as host
 from comfy.patcher_extension import WrapperExecutor
 
 from comfy_nibble.errors import NibbleError
@@ -42,7 +41,7 @@ def share(patcher: Any, devices: Devices) -> tuple[pool.Pool, Shared]:
         raise NibbleError(f"The model moved to {patcher.load_device} after the Parallel node. Select its device first.")
     ranks = pool.on(devices)
     if model not in ranks.models:
-        description = source.as_json(origin, REMOTE in devices, host.throw_exception_if_processing_interrupted)
+        description = source.as_json(origin, REMOTE in devices, ranks.check)
         key = next(_keys)
         forget = weakref.finalize(model, ranks.notify, "forget", key)
         with ranks.call("load", key, description):

@@ -3,6 +3,7 @@
 Splits are uneven, since padding would change the softmax.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -31,9 +32,10 @@ def _exchange(pieces: Sequence[Sequence[Tensor]], shapes: Sequence[Sequence[int]
     sent = sent.to(group.medium(like.device))
     received = sent.new_empty(sum(incoming))
     group.vote()
-    incoming_bytes, outgoing_bytes = ([count * like.itemsize for count in counts] for counts in (incoming, outgoing))
+    sizes = ([count * like.itemsize for count in counts] for counts in (incoming, outgoing))
     with group.committed():  # NCCL allocates its buffers at the first one
-        dist.all_to_all_single(received.view(torch.uint8), sent.view(torch.uint8), incoming_bytes, outgoing_bytes)
+        trade = functools.partial(dist.all_to_all_single, received.view(torch.uint8), sent.view(torch.uint8), *sizes)
+        group.run(trade, sent.device)
     return [part.view(shape) for part, shape in zip(received.to(like.device).split(incoming), shapes, strict=True)]
 
 

@@ -97,9 +97,9 @@ def _decode(tree: Any, tensors: list[Tensor], known: Known) -> Any:
 def _header(header: bytes, source: int) -> bytearray:
     length = torch.tensor([len(header)])
     group.vote()
-    dist.broadcast(length, source)
+    group.broadcast(length, source)
     text = bytearray(header.ljust(int(length)))
-    dist.broadcast(torch.frombuffer(text, dtype=torch.uint8), source)
+    group.broadcast(torch.frombuffer(text, dtype=torch.uint8), source)
     return text
 
 
@@ -109,7 +109,7 @@ def send(parcel: Parcel) -> None:
     payloads = [group.as_bytes(t).to(group.medium(t.device if t.is_cpu else group.device)) for t in parcel.tensors]
     group.vote()
     for payload in filter(len, payloads):
-        dist.broadcast(payload, dist.get_rank())
+        group.broadcast(payload, dist.get_rank())
 
 
 def receive(source: int, known: Known | None = None) -> Any:
@@ -122,7 +122,7 @@ def receive(source: int, known: Known | None = None) -> Any:
     ]
     group.vote()  # after allocating, so that running out of memory is voted on too
     for payload in filter(len, payloads):
-        dist.broadcast(payload, source)
+        group.broadcast(payload, source)
     tensors = [
         payload.to(home).view(DTYPES[dtype]).view(shape)
         for payload, (dtype, shape, _), home in zip(payloads, specs, homes, strict=True)

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import queue
-import socket
 import sys
 import threading
 import time
@@ -15,7 +14,8 @@ from comfy_nibble.errors import NibbleError
 from comfy_nibble.parallel import settings
 from comfy_nibble.parallel.line import Line
 
-RESTART = 75  # the exit status on which torchrun starts the workers again
+# Not multiprocessing, whose children would import ComfyUI's main.py again.
+WORKER = [sys.executable, *["-s"] * sys.flags.no_user_site, str(Path(__file__).absolute().parents[1]), "worker"]
 
 
 def line_to_parent() -> Line:
@@ -26,30 +26,17 @@ def line_to_parent() -> Line:
     return line
 
 
-def line_to(address: tuple[str, int]) -> Line:
-    print(f"Waiting for ComfyUI at {address[0]}:{address[1]}", file=sys.stderr)
-    while True:
-        try:
-            return Line.over(socket.create_connection(address, timeout=5))
-        except socket.gaierror as error:
-            raise NibbleError(f"{address[0]} is not a known host. Check --connect.") from error
-        except OSError:  # ComfyUI listens only while a prompt waits for its ranks
-            time.sleep(0.5)
-
-
 def _listen(line: Line, inbox: queue.SimpleQueue[Any]) -> NoReturn:
     """Ends the process even in the middle of a collective, and even if ComfyUI was killed."""
-    store = None
+    store = []
     for message in line:
-        if isinstance(message, dict) and not line.connection:
-            store = message.get("file")
-        if message == "restart":
-            os._exit(RESTART)
+        if isinstance(message, dict):
+            store = message["store"]
         inbox.put(message)
-    if store:  # ComfyUI did not get to remove its private folder
+    if len(store) == 1:  # ComfyUI did not get to remove its private folder
         with contextlib.suppress(OSError):
-            os.remove(store)
-            os.rmdir(os.path.dirname(store))
+            os.remove(store[0])
+            os.rmdir(os.path.dirname(store[0]))
     os._exit(0)
 
 
@@ -62,20 +49,14 @@ def _report(line: Line, call: int, error: BaseException) -> None:
 
 def _join(line: Line, inbox: queue.SimpleQueue[Any], models: Path | None) -> Any:
     setup = inbox.get()
-    device = setup["device"]
-    if line.connection and device != "cpu":
-        device = f"cuda:{int(os.environ.get('LOCAL_RANK', '0'))}"
-    neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", "1")) if line.connection else setup["neighbours"]
+    device, neighbours, address = setup["device"], setup["neighbours"], setup["address"]
     settings.start_host(setup["flags"], device, setup["dynamic"], neighbours)
     import torch
 
     from comfy_nibble.parallel import group, replicas
 
-    torch.set_num_threads(max(torch.get_num_threads() // neighbours, 1) if line.connection else setup["threads"])
-    address, leader = setup["address"], setup["address"]
-    if line.connection:
-        address, leader = line.connection.getsockname()[0], line.connection.getpeername()[0]
-    store = group.store_at(leader, setup["port"]) if setup["port"] else group.store_at(setup["file"])
+    torch.set_num_threads(setup["threads"] or max(torch.get_num_threads() // neighbours, 1))
+    store = group.store_at(*setup["store"])
     group.interface_of(address)  # whatever can fail comes first: once rank 0 joins, it waits
     line.send({"versions": settings.versions()})
     inbox.get()  # every rank is ready

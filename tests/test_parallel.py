@@ -10,6 +10,7 @@ import shutil
 import socket
 import sys
 import threading
+import time
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -30,7 +31,7 @@ from comfy_nibble.loaders.checkpoint import load_checkpoint
 from comfy_nibble.loaders.model import load_model
 from comfy_nibble.ops.stored import stored_layers
 from comfy_nibble.ops.weights import file_of
-from comfy_nibble.parallel import devices, pool, recording, settings, source, steps, wire
+from comfy_nibble.parallel import devices, line, pool, recording, settings, source, steps, wire
 from comfy_nibble.parallel.model import parallel, save_checkpoint
 from comfy_nibble.parallel.shards import is_sharded
 from comfy_nibble.quantize.calibration.sampling import Run, calibrate
@@ -499,18 +500,30 @@ def test_ranks_join_through_torchrun_and_need_the_same_file(files, expected, tmp
         with pytest.raises(pool.RankError, match=r"Rank . \(on 127.0.0.1\) failed: flux1.gguf .* is not the same file"):
             sample(parallel(files.load("flux", "GGML", 1), "cpu,remote,remote"))
 
-        def vanish():  # the other machine falls silent with its sockets open, and the keep-alive ends the line
-            for process in launcher.children():
+        def freeze(processes):
+            for worker in pool.running().workers:
+                worker.line.connection.settimeout(3 * line.BEAT)
+            time.sleep(line.BEAT)  # the next read has that patience
+            for process in processes:
                 process.suspend()
-            threading.Timer(0.3, pool.running().workers[0].line.connection.shutdown, [socket.SHUT_RD]).start()
 
-        model = parallel(files.load("flux"), "cpu,remote,remote")
-        with in_a_block(model, vanish), pytest.raises(pool.RankError, match=r"Rank 1 \(on 127.0.0.1\) ended"):
-            sample(model)
+        def stall():  # no line of a worker's Python runs, as in a long import
+            hook.remove()
+            freeze(busy)
+            time.sleep(4 * line.BEAT)
+            for process in busy:
+                process.resume()
+
+        model, relays = parallel(files.load("flux"), "cpu,remote,remote", "sharded"), launcher.children()
+        busy, hook = [relay.children()[0] for relay in relays], in_a_block(model, stall)
+        assert_same(sample(model), expected())
+        with in_a_block(model, lambda: freeze(relays + busy)):  # the machine falls silent, with its sockets open
+            with pytest.raises(pool.RankError, match=r"Rank . \(on 127.0.0.1\) no longer answers"):
+                sample(model)
         assert not dist.is_initialized()
-        for process in launcher.children():
-            process.resume()
-        launcher.wait(60)
+        for relay in relays:
+            relay.resume()
+        assert launcher.wait(60) and not any(map(psutil.Process.is_running, busy))  # a failure, so torchrun restarts
 
 
 def test_killing_comfyui_ends_its_workers(tmp_path):
