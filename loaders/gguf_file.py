@@ -43,13 +43,16 @@ class Array:
         return self.count <= 64 and self.kind != _ARRAY
 
     def read(self) -> list[Any]:
+        return list(self)
+
+    def __iter__(self) -> Iterator[Any]:
         self.part.require_unchanged()
         cursor = _Cursor(self.part, self.at)
         if self.kind in _NUMBERS:
-            return list(cursor.numbers(f"{self.count}{_NUMBERS[self.kind]}"))
+            return iter(cursor.numbers(f"{self.count}{_NUMBERS[self.kind]}"))
         if self.kind == _STRING:
-            return list(self._strings())
-        return [cursor.array(0).read() for _ in range(self.count)]
+            return self._strings()
+        return (cursor.array(0).read() for _ in range(self.count))
 
     def _strings(self) -> Iterator[str]:
         """Their lengths were checked when the header was read. A vocabulary has up to 800,000."""

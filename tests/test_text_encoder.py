@@ -98,6 +98,22 @@ def test_clipsave_writes_the_patched_encoder_in_comfyuis_order(name, tmp_path):
     assert table.shape[0] == options(name)[text_models.FAMILIES[name].option]["vocab_size"]
 
 
+@pytest.mark.parametrize("name", ["gemma4 unified", "gpt-oss"])
+def test_clipsave_writes_the_whole_tokenizer(name, tmp_path):
+    clip, node = load(name, mmproj=None), nodes_model_merging.CLIPSave()
+    node.output_dir = str(tmp_path)
+    node.save(clip, "saved")
+    again = load(name, *tmp_path.glob("*.safetensors"), model_options=options(name) | {"dtype": torch.float32})
+    tokens = gguf.GGUFReader(path(name)).get_field("tokenizer.ggml.tokens").contents()
+    for each in (clip, again):
+        wrapper = getattr(each.tokenizer, each.tokenizer.clip)
+        ids = wrapper.tokenizer("<bos>ab<eos>a")["input_ids"]
+        assert ids == [tokens.index(token) for token in ("<bos>", "ab", "<eos>", "a")]
+        assert wrapper.tokenizer.decode(ids, skip_special_tokens=True) == "aba"
+        assert wrapper.inv_vocab == dict(enumerate(tokens))
+    assert_same(hidden(again), hidden(clip), 1e-4)
+
+
 @pytest.mark.parametrize("how", host_models.DEEP_CLONES)
 def test_a_second_copy_is_the_same_encoder(how):
     clip = with_patches(load("qwen35"), "qwen35")
@@ -291,6 +307,8 @@ REFUSALS = {
     "an unknown architecture": ("gemma2", None, {"general.architecture": "mamba"}, "architecture 'mamba'"),
     "rotated weights": ("gemma2", None, {"prism.hadamard.version": 1}, "rotated"),
     "no tokenizer": ("gemma2", None, {"tokenizer.ggml.model": None}, "does not have the tokenizer"),
+    "no merges": ("gpt-oss", None, {"tokenizer.ggml.merges": None}, "its tokenizer has no merges"),
+    "an unknown merge": ("gpt-oss", None, {"tokenizer.ggml.merges": ["ab ba"]}, "`ba` out of vocabulary"),
     "no head count": ("mistral3", None, {"mistral3.attention.head_count": 0}, "no usable '.*head_count'"),
 }  # fmt: skip
 

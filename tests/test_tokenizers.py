@@ -39,6 +39,7 @@ def by_sentencepiece(file):
 
 def by_json(file):
     tokenizer = Tokenizer.from_buffer(tokenizers.rebuilt(file, "tokenizer_json").numpy().tobytes())
+    tokenizers.fill(tokenizer, file)
 
     def encode(text):
         ids = tokenizer.encode(text, add_special_tokens=False).ids

@@ -138,7 +138,7 @@ def _read(file: ModelFile, tower: ModelFile | None, clip_type: str, loading: Tex
     key = next((key for key, starts in _TOKENIZERS.items() if model.startswith(starts)), None)
     if model in ("T5_XXL", "T5_BASE") and (clip_type in ("wan", "ace") or _UMT5 in tensors):
         key = "spiece_model"
-    return tensors | ({key: tokenizers.rebuilt(file, key)} if key and key not in tensors else {})
+    return tensors | ({key: loading.tokenizer(file, key)} if key and key not in tensors else {})
 
 
 def _under_comfyuis_names(tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:

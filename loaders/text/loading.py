@@ -1,5 +1,6 @@
 """Building a CLIP, from text encoder files or from a checkpoint."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,8 @@ from torch import Tensor
 
 from comfy_nibble.kernels.formats import FLOATS
 from comfy_nibble.loaders.carrier import Carrier
-from comfy_nibble.loaders.text import mistral, running
+from comfy_nibble.loaders.stored import ModelFile
+from comfy_nibble.loaders.text import mistral, running, tokenizers
 from comfy_nibble.loaders.tracking import Tracking
 from comfy_nibble.ops import arranged, ggml, layers, weights
 
@@ -19,13 +21,27 @@ OPTIONAL = r"logit_scale$|^(?!clip_g\.).*text_projection\.weight$|^clip_h\..*\.l
 TOWERS = {"image": ("visual", "vision_model", "multi_modal_projector"), "audio": ("audio_model", "audio_projector")}
 
 
+def _fill(wrapper: Any, file: ModelFile) -> None:
+    """`wrapper` is ComfyUI's SDTokenizer. The whole JSON is written only if the encoder is saved."""
+    tokenizer = wrapper.tokenizer.tokenizer
+    wrapper.inv_vocab.update(enumerate(tokenizers.fill(tokenizer, file)))
+    wrapper.state_dict = functools.partial(tokenizers.saved, tokenizer)
+
+
 class TextLoading(Tracking):
+    _vocabulary_in: ModelFile | None = None  # if ComfyUI was given a tokenizer that is still empty
+
     def text_options(self) -> dict[str, Any]:
         """Encoders compute in float32. Any other dtype would only round a GGUF's norms, and decode its blocks."""
         has_blocks = any(file.container == "GGUF" for file in self._files)
         # A string equals no torch.device, so ComfyUI does not load the CLIP at once and fill absent parts with zeros.
         options = self.options(text_encoder=True) | {"initial_device": "cpu"}
         return options | ({"dtype": torch.float32} if has_blocks else {})
+
+    def tokenizer(self, file: ModelFile, key: str) -> Tensor:
+        if key == "tokenizer_json":
+            self._vocabulary_in = file
+        return tokenizers.rebuilt(file, key)
 
     def offer(self, state_dict: dict[str, Tensor]) -> dict[str, Tensor]:
         if any(name.endswith("tekken_model") for name in state_dict):
@@ -46,6 +62,8 @@ class TextLoading(Tracking):
 
     def finish_clip(self, clip: Any, reload: Callable[..., Any], about_towers: str = "") -> None:
         """`about_towers` is added to the refusal of an image."""
+        if self._vocabulary_in:
+            _fill(getattr(clip.tokenizer, clip.tokenizer.clip), self._vocabulary_in)
         for wrapper in list(clip.cond_stage_model.modules()):
             transformer = wrapper._modules.get("transformer")
             if transformer is not None:

@@ -3,11 +3,13 @@
 import base64
 import json
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
 
 import torch
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 from torch import Tensor
 
 from comfy_nibble.errors import ModelFileError
@@ -17,6 +19,7 @@ from comfy_nibble.loaders.stored import ModelFile, damaged
 
 KEYS = ("spiece_model", "tekken_model", "tokenizer_json")
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
+_BPE_OPTIONS = ("unk_token", "byte_fallback", "fuse_unk", "ignore_merges")
 
 # How text is cut into words before merging is not in the file, only the rule's name.
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
@@ -31,10 +34,15 @@ def _words(ending: str, digits: str) -> str:
 WORDS = {"tekken": _words("", r"\p{N}"), "gpt-4o": _words("(?i:'s|'t|'re|'ve|'m|'ll|'d)?", r"\p{N}{1,3}")}
 
 
-def _value(file: ModelFile, name: str, default: Any = None) -> Any:
+def _entry(file: ModelFile, name: str, default: Any = None) -> Any:
     value = file.metadata.get(f"tokenizer.ggml.{name}", default)
     if value is None:
         raise damaged(file.path, f"its tokenizer has no {name}")
+    return value
+
+
+def _value(file: ModelFile, name: str, default: Any = None) -> Any:
+    value = _entry(file, name, default)
     return value.read() if isinstance(value, Array) else value
 
 
@@ -85,7 +93,7 @@ def sentencepiece(file: ModelFile) -> bytes:
     return _pieces(tokens, _value(file, "scores"), types) + _field(2, trainer) + _field(3, normalizer)
 
 
-# ---- JSON
+# ---- Mistral's JSON
 
 
 def _byte_of_letter() -> dict[int, int]:
@@ -108,46 +116,65 @@ def tekken(file: ModelFile) -> bytes:
     )
 
 
-def _bpe(file: ModelFile, options: dict[str, Any], **steps: Any) -> bytes:
-    """The JSON of the `tokenizers` library."""
-    tokens, types = _value(file, "tokens"), _value(file, "token_type")
-    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-    added = [
-        {"id": number, "content": tokens[number], "special": kind == CONTROL, **flags}
-        for number, kind in enumerate(types)
-        if kind in (CONTROL, USER_DEFINED)
-    ]
-    vocabulary = b",".join([b'"%b":%d' % (token, number) for number, token in enumerate(_escaped(tokens))])
-    merges = b'","'.join(_escaped(_value(file, "merges")))
-    model = b'%b,"vocab":{%b},"merges":["%b"]}' % (_json(type="BPE", **options)[:-1], vocabulary, merges)
-    return b'%b,"model":%b}' % (_json(version="1.0", added_tokens=added, **steps)[:-1], model)
+def _json(**fields: Any) -> bytes:
+    return json.dumps(fields, ensure_ascii=False, separators=(",", ":")).encode()
 
 
-def _escaped(texts: list[str]) -> list[bytes]:
-    """The inside of a JSON string for each. One call for all is several times as quick, and no text has a surrogate."""
-    joined = json.dumps("\ud800".join(texts), ensure_ascii=False).encode(errors="surrogatepass")
-    return joined[1:-1].split("\ud800".encode(errors="surrogatepass"))
-
-
-def _replace(old: str, new: str) -> dict[str, Any]:
-    return {"type": "Replace", "pattern": {"String": old}, "content": new}
+# ---- The `tokenizers` library needs over 200 MB to parse a vocabulary, so its JSON has none. `fill` brings it.
 
 
 def gemma4(file: ModelFile) -> bytes:
-    decoder = {"type": "Sequence", "decoders": [_replace("▁", " "), {"type": "ByteFallback"}, {"type": "Fuse"}]}
-    options = {"unk_token": "<unk>", "byte_fallback": True, "fuse_unk": True}
-    return _bpe(file, options, normalizer=_replace(" ", "▁"), decoder=decoder)
+    tokenizer = Tokenizer(models.BPE(unk_token="<unk>", byte_fallback=True, fuse_unk=True))
+    tokenizer.normalizer = normalizers.Replace(" ", "▁")
+    tokenizer.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
+    return _serialized(tokenizer)
 
 
 def gpt_4o(file: ModelFile) -> bytes:
-    split = {"type": "Split", "pattern": {"Regex": WORDS["gpt-4o"]}, "behavior": "Isolated", "invert": False}
-    letters = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": False}
-    steps = {"type": "Sequence", "pretokenizers": [split, letters]}
-    return _bpe(file, {"ignore_merges": True}, pre_tokenizer=steps, decoder=letters)
+    tokenizer = Tokenizer(models.BPE(ignore_merges=True))
+    words = pre_tokenizers.Split(Regex(WORDS["gpt-4o"]), "isolated")
+    letters = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Sequence([words, letters]), decoders.ByteLevel()
+    return _serialized(tokenizer)
 
 
-def _json(**fields: Any) -> bytes:
-    return json.dumps(fields, ensure_ascii=False, separators=(",", ":")).encode()
+def _serialized(tokenizer: Tokenizer) -> bytes:
+    return bytes(tokenizer.to_str(), "utf-8")
+
+
+@dataclass(frozen=True)
+class _Pairs(Sequence[Any]):
+    """Merges, left in the header. The library insists on a sequence, and runs through it once."""
+
+    merges: Array
+
+    def __len__(self) -> int:
+        return len(self.merges)
+
+    def __iter__(self) -> Iterator[tuple[str, ...]]:
+        return (tuple(merge.split(" ")) for merge in self.merges)
+
+    def __getitem__(self, index: Any) -> Any:
+        return list(self)[index]
+
+
+def fill(tokenizer: Tokenizer, file: ModelFile) -> list[str]:
+    """Gives the file's vocabulary to the tokenizer of a rebuilt `tokenizer_json`. Returns the tokens."""
+    tokens, merges = _value(file, "tokens"), _Pairs(_entry(file, "merges"))
+    options = {name: value for name in _BPE_OPTIONS if (value := getattr(tokenizer.model, name))}
+    tokenizer.model = models.BPE({token: number for number, token in enumerate(tokens)}, merges, **options)
+    for kind, add in ((CONTROL, tokenizer.add_special_tokens), (USER_DEFINED, tokenizer.add_tokens)):
+        typed = zip(tokens, _entry(file, "token_type"), strict=True)
+        add([AddedToken(token, normalized=False) for token, its_kind in typed if its_kind == kind])
+    return tokens
+
+
+def saved(tokenizer: Tokenizer) -> dict[str, Tensor]:
+    return {"tokenizer_json": _tensor(_serialized(tokenizer))}
+
+
+def _tensor(data: bytes) -> Tensor:
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
 
 
 # By the tensor that ComfyUI wants, and by the header's `model`, or its `pre` where the model is "gpt2".
@@ -161,7 +188,7 @@ _BUILDERS: dict[tuple[str, str], Callable[[ModelFile], bytes]] = {
 
 
 def rebuilt(file: ModelFile, key: str) -> Tensor:
-    """The uint8 tensor that ComfyUI expects under `key`."""
+    """The uint8 tensor that ComfyUI expects under `key`. A `tokenizer_json` then needs `fill`."""
     model = file.strings.get("tokenizer.ggml.model", "")
     build = _BUILDERS.get((key, file.strings.get("tokenizer.ggml.pre", "") if model == "gpt2" else model))
     if build is None:
@@ -170,7 +197,7 @@ def rebuilt(file: ModelFile, key: str) -> Tensor:
             f"does not have the tokenizer that ComfyUI needs for it, as a tensor {key!r} or in its header. "
             "Check the node's type, or use the file that was published for ComfyUI or a GGUF made by llama.cpp.",
         )
-    return torch.frombuffer(bytearray(build(file)), dtype=torch.uint8)
+    return _tensor(build(file))
 
 
 def as_bytes(state_dict: dict[str, Tensor]) -> dict[str, Tensor]:
