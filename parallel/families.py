@@ -3,6 +3,7 @@
 A model is listed only if its own code treats each token by itself from its first block to its last.
 """
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -119,6 +120,12 @@ FAMILIES: dict[str, dict[str, Block]] = {
     "cosmos.predict2.MiniTrainDIT": _COSMOS,
     "anima.model.Anima": _COSMOS,
 }
+
+
+def stream_of(layer_name: str, streams: list[str]) -> str:
+    """Which of its block's streams a layer works on."""
+    is_text = bool(re.search(r"txt_|add_", layer_name))
+    return max(streams, key=lambda stream: (stream in ("txt", "encoder_hidden_states")) == is_text)
 
 
 def blocks_of(net: Module) -> dict[str, Block]:

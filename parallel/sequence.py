@@ -11,10 +11,13 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.nn import Module
 
 from comfy_nibble.errors import NibbleError
+from comfy_nibble.kernels.routes import MANY_ROWS
 from comfy_nibble.parallel import families
 from comfy_nibble.parallel.families import Arguments, Block
 from comfy_nibble.parallel.tokens import Tokens
@@ -31,6 +34,14 @@ def named(function: Callable[..., Any], args: Any, kwargs: Arguments) -> Argumen
     return dict(zip(inspect.signature(function).parameters, args, strict=False)) | kwargs
 
 
+def _as_in_one_process(forward: Callable[[Tensor], Tensor], share: float, x: Tensor) -> Tensor:
+    """A layer picks its route by the number of rows, so a few get rows of zeros in place of the other ranks'."""
+    rows = x.flatten(0, -2)
+    if (missing := min(round(len(rows) / share), MANY_ROWS) - len(rows)) <= 0:
+        return forward(x)
+    return forward(torch.nn.functional.pad(rows, (0, 0, 0, missing)))[: len(rows)].unflatten(0, x.shape[:-1])
+
+
 class _Split:
     """One call of the model."""
 
@@ -38,9 +49,11 @@ class _Split:
         self.net, self.blocks = net, families.blocks_of(net)
         self.last = list(self.blocks)[-1]
         self.joint: Tokens | None = None
+        self.padding = contextlib.ExitStack()
         self.too_short = self.gathers = self.spanning = self.attended = False
 
     def hook(self, stack: contextlib.ExitStack) -> None:
+        stack.push(self.padding)
         for name, rule in self.blocks.items():
             block = self.net.get_submodule(name)
             attention = block.get_submodule(rule.attention)
@@ -75,11 +88,22 @@ class _Split:
             "optimized_attention_override": self._attention
         }
         _unsplit_layers = re.compile(rf"{re.escape(name)}\.({rule.unsplit})")
+        self._pad_few_rows(name, block)
         return (), arguments
+
+    def _pad_few_rows(self, name: str, block: Module) -> None:
+        counts = {stream: tokens.counts()[dist.get_rank()] for stream, tokens in self.streams.items()}
+        for path, layer in block.named_modules(prefix=name) if min(counts.values()) < MANY_ROWS else ():
+            if getattr(layer, "fast", False) and sees_own_tokens(path):
+                stream = families.stream_of(path, list(counts))
+                share = counts[stream] / len(self.streams[stream])
+                layer.forward = functools.partial(_as_in_one_process, layer.forward, share)
+                self.padding.callback(delattr, layer, "forward")
 
     def _leave(self, name: str, rule: Block, block: Module, args: Any, result: Any) -> Any:
         global _unsplit_layers
         _unsplit_layers, self.gathers = None, self.gathers or name == self.last
+        self.padding.close()
         if self.too_short:
             return None
         if not self.attended:

@@ -27,6 +27,7 @@ from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultAllGath
 from torch.distributed.tensor import DTensor, Partial, Replicate
 from torch.distributed.tensor.debug import CommDebugMode
 
+from comfy_nibble.kernels.routes import MANY_ROWS
 from comfy_nibble.ops import copying, ggml, sealing
 from comfy_nibble.parallel import families, foreign, group, pool, sequence, wire
 from comfy_nibble.parallel.replicas import Replicas
@@ -268,7 +269,7 @@ def family_agrees(case):
         parameter.copy_(noise(*parameter.shape, seed=i) * parameter[0].numel() ** -0.5)
     assert not list(foreign.changes(net))
     arguments = sequence.named(net._forward, args, kwargs) | {"transformer_options": {}}
-    rows, own = {}, {}
+    rows, own, routes = {}, {}, []
 
     def count(name, _, inputs):
         if torch.is_tensor(inputs[0]):
@@ -278,9 +279,18 @@ def family_agrees(case):
     for name, layer in net.named_modules():
         if isinstance(layer, torch.nn.Linear):
             layer.register_forward_pre_hook(lambda *a, name=name: count(name, *a))
-    expected, whole = net._forward(**arguments), rows.copy()
-    rows.clear()
-    assert relative_error(sequence.forward(net, arguments), expected) < 1e-5
+            layer.fast = True
+
+    def multiply(layer, x, forward=comfy.ops.manual_cast.Linear.forward):
+        routes.append((layer, min(x[..., 0].numel(), MANY_ROWS)))
+        return forward(layer, x)
+
+    with mock.patch.object(comfy.ops.manual_cast.Linear, "forward", multiply):
+        expected, whole, alone = net._forward(**arguments), rows.copy(), routes.copy()
+        rows.clear()
+        routes.clear()
+        assert relative_error(sequence.forward(net, arguments), expected) < 1e-5
+    assert alone and routes == alone and not list(foreign.changes(net))
     everyone = from_all(rows)
     assert whole == {name: sum(r[name] for r in everyone) if own[name] else rows[name] for name in rows}
     blocks = families.blocks_of(net)

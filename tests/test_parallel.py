@@ -27,6 +27,9 @@ from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 from comfy_nibble.commands.comfyui import PACK
 from comfy_nibble.demo import WORKFLOW, draw
 from comfy_nibble.errors import NibbleError
+from comfy_nibble.kernels import routes
+from comfy_nibble.kernels.cpu import backend as cpu_backend
+from comfy_nibble.kernels.gpu import int8 as gpu_int8
 from comfy_nibble.loaders.checkpoint import load_checkpoint
 from comfy_nibble.loaders.model import load_model
 from comfy_nibble.ops.stored import stored_layers
@@ -245,6 +248,12 @@ class OnAnyPool:
         assert exchanges.call_count == 2 * (2 * 2 + gathers)  # two steps, of two blocks with two exchanges each
         assert_same(sample(patched(model, LORAS[family]), family), expected(family, kind, True))
         assert_differ(expected(family, kind, True), expected(family, kind))
+
+    def test_a_rank_with_few_tokens_takes_the_route_of_one_process(self, files):
+        """The text has 22 rows at cfg 2. That is enough for `fast`, and a rank's share is not."""
+        assert max(*cpu_backend.MIN_INT8_TOKENS.values(), gpu_int8.TILE) <= routes.MANY_ROWS
+        model = patched(load_model(files.path("flux"), "fast"), LORAS["flux"])
+        assert_same(sample(parallel(model, self.devices)), sample(model), 1e-3)  # the other route is 1e-2 away
 
     @pytest.mark.parametrize("case", ranks.CASES)
     def test_each_family_agrees_and_shares_its_tokens_out(self, files, case):
