@@ -58,7 +58,7 @@ def report_memory(path: Path, devices: str) -> None:
     if hasattr(psutil.Process, "memory_maps"):
         mappings = psutil.Process(ranks.workers[0].process.pid).memory_maps()
         read = sum(mapping.rss for mapping in mappings if mapping.path == str(path))
-        print(f"  a worker has mapped in {read / path.stat().st_size:.0%} of the file")
+        print(f"  a worker has mapped in {read / path.stat().st_size:.0%} of the file, in pieces of up to 2 MB")
 
 
 def report_speed(family: str, path: Path, devices: str, size: int, rounds: int) -> None:

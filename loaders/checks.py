@@ -37,7 +37,7 @@ def refuse_unfinished(file: ModelFile, thorough: bool = False) -> None:
 
 
 def _zeros(part: MappedFile, at: int, size: int = _HOLE) -> bool:
-    data = part.data[at : at + size]
+    data = part.sample(at, size)
     return data == bytes(len(data))
 
 

@@ -60,12 +60,12 @@ class MappedFile:
         try:
             if not stat.S_ISREG(path.stat().st_mode):  # opening a pipe would wait for ever
                 raise ModelFileError(path, "is not an ordinary file. Choose a model file.")
-            self._descriptor = os.open(path, os.O_RDONLY)
-            weakref.finalize(self, os.close, self._descriptor)
+            self._file = path.open("rb", buffering=0)
+            weakref.finalize(self, self._file.close)
             self._opened = self._state()
             if not self._opened[0]:
                 raise ModelFileError(path, f"is empty (0 bytes). {DOWNLOAD_AGAIN}")
-            self.data = mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ)
+            self.data = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
         except OSError as error:
             raise ModelFileError(
                 path, f"cannot be opened: {error.strerror}. Check that {path} exists and that you may read it."
@@ -74,8 +74,13 @@ class MappedFile:
     def __len__(self) -> int:
         return len(self.data)
 
+    def sample(self, start: int, size: int) -> bytes:
+        """Past the mapping, where touching one byte can bring 2 MB into the process. For one thread at a time."""
+        self._file.seek(start)
+        return self._file.read(size)
+
     def _state(self) -> tuple[int, int]:
-        status = os.fstat(self._descriptor)  # not the path: a file renamed over ours leaves our bytes alone
+        status = os.fstat(self._file.fileno())  # not the path: a file renamed over ours leaves our bytes alone
         return status.st_size, status.st_mtime_ns
 
     def require_unchanged(self) -> None:

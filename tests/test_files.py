@@ -250,7 +250,7 @@ def test_the_file_closes_with_its_last_tensor(tmp_path):
     gc.disable()  # no waiting for a collection: on Windows an open file cannot be replaced
     try:
         file = open_model_file(path)
-        mapping, descriptor = weakref.ref(file.parts[0].data), file.parts[0]._descriptor
+        mapping, descriptor = weakref.ref(file.parts[0].data), file.parts[0]._file.fileno()
         weight = file.state_dict()["a.weight"]
         del file
         assert weight.dequantize().equal(expected["a.weight"]) and mapping() is not None
