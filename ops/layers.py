@@ -144,7 +144,7 @@ class MoEExperts(Matrices, Mixed.MoEExperts):
 
     @contextlib.contextmanager
     def bank_resident(self, x: Tensor) -> Iterator["MoEExperts"]:
-        if self.must_merge() or not ggml.is_ggml(self.weight):
+        if self.must_merge() or not ggml.is_ggml(arranged.source(self.weight)):
             with super().bank_resident(x):
                 yield self
             return
@@ -157,12 +157,14 @@ class MoEExperts(Matrices, Mixed.MoEExperts):
     def expert_linear(self, x: Tensor, i: int) -> Tensor:
         with self.bank_resident(x) if self._resident_bank is None else contextlib.nullcontext():
             bank, bias = self._resident_bank
-            if not ggml.is_ggml(bank):
+            if not (ggml.is_ggml(bank) or arranged.is_arranged(bank)):
                 y: Tensor = super().expert_linear(x, i)
                 return y
             return weights.multiply(x, self._expert_qt_from(bank, i), None if bias is None else bias[i], self.fast)
 
     def _expert_qt_from(self, bank: Any, i: int) -> Any:
+        if arranged.is_arranged(bank):
+            return arranged.expert(bank, i)
         if not ggml.is_ggml(bank):
             return super()._expert_qt_from(bank, i)
         blocks = ggml.blocks(bank).view(self.num_experts, -1)[i]

@@ -82,7 +82,7 @@ class Stored(torch.nn.Module):
         if not self.keeps(weight):
             weight = weights.decoded(weight, dtype).clone()
         elif arranged.is_arranged(weight):
-            weight = arranged.of(arranged.source(weight).to(dtype), weight._params.arrangement)
+            weight = arranged.changed(weight, orig_dtype=dtype)
         elif ggml.is_ggml(weight):
             weight = ggml.from_blocks(ggml.blocks(weight), weight._params.qtype, weight.shape, dtype)
         else:  # ComfyUI's loading code may hand over a float32 tensor that it made from a smaller one

@@ -45,7 +45,7 @@ def decoded_twin(name):
     kind = comfy.sd.CLIPType[text_models.FAMILIES[name].clip_type.upper()]
     with mistral.converter_for_comfyui():
         tensors |= clip.tokenizer.state_dict()
-        return comfy.sd.load_text_encoder_state_dicts([tensors], None, kind, options(name))
+        return comfy.sd.load_text_encoder_state_dicts([tensors], None, kind, options(name) | {"dtype": torch.float32})
 
 
 def with_patches(clip, name, merged=False):
@@ -78,13 +78,32 @@ def test_patches_are_exact_in_every_memory_mode(name, mode, twins={}):  # noqa: 
             assert_same(found, wanted, 1e-4)
 
 
-def test_streaming_reads_permuted_layers_from_the_file():
-    with fake_gpu.MODES["streamed"](path("mistral3").stat().st_size):
-        layers = stored_layers(load("mistral3").patcher.model).values()
-        for layer in layers:
-            blocks = layer.weight._qdata
+@pytest.mark.parametrize("mode", fake_gpu.MODES)
+def test_experts_that_are_stored_in_pieces_run_in_every_memory_mode(mode):
+    def with_a_patched_bank(clip):
+        key, patched = "gpt_oss.transformer.layers.1.mlp.experts.gate_up_proj.weight", clip.clone()
+        assert patched.add_patches({key: (noise(4, 192, 64, scale=0.05),)}) == [key]
+        return patched
+
+    expected, expected_patched = reference("gpt-oss")["hidden"], hidden(with_a_patched_bank(decoded_twin("gpt-oss")))
+    assert_differ(expected_patched, expected)
+    with fake_gpu.MODES[mode](path("gpt-oss").stat().st_size):
+        clip = load("gpt-oss")
+        assert_same(hidden(clip), expected)
+        assert_same(hidden(with_a_patched_bank(clip)), expected_patched)
+        assert_same(hidden(clip), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "layer", "count"), [("mistral3", "", 4 * 7), ("gpt-oss", "gate_up_proj", 4), ("qwen2vl", "attn.qkv", 3)]
+)
+def test_streaming_reads_permuted_and_joined_layers_from_the_file(name, layer, count):
+    with fake_gpu.MODES["streamed"](path(name).stat().st_size):
+        layers = stored_layers(load(name).patcher.model)
+        found = [module.weight._qdata for key, module in layers.items() if key.endswith(layer)]
+        for blocks in found:
             assert blocks.untyped_storage()._comfy_tensor_file_slice.size == blocks.nbytes
-        assert len(layers) == 4 * 7
+        assert len(found) == count
 
 
 @pytest.mark.parametrize("name", ["mistral3", "gemma3"])
@@ -328,6 +347,47 @@ def test_a_layers_scale_is_applied_and_drafting_blocks_are_left_out(tmp_path):
     clips = load("qwen35", edited(tmp_path, "qwen35", edit)), load("qwen35")
     found, plain = (transformer(clip).model.layers[0].linear_attn.out_proj.weight.dequantize() for clip in clips)
     assert found.equal(2 * plain)
+
+
+def first(*names):
+    """Block 0's weights of these names start the file."""
+    return lambda tensors: (
+        {key: tensors[key] for name in names for key in tensors if f"blk.0.{name}.weight" in key} | tensors
+    )
+
+
+def in_f16(text):
+    def edit(tensors):
+        chosen = {name: gguf.dequantize(*tensor) for name, tensor in tensors.items() if text in name}
+        return tensors | {name: (v.astype("float16"), gguf.GGMLQuantizationType.F16) for name, v in chosen.items()}
+
+    return edit
+
+
+# How a file has its gate and up experts, and whether they can stay in it.
+EXPERTS = {
+    "up first": (first("ffn_up_exps", "ffn_gate_exps"), True),
+    "a norm between": (first("ffn_gate_exps", "attn_norm", "ffn_up_exps"), True),
+    "two types": (in_f16("ffn_up_exps.weight"), True),
+    "far apart": (first("ffn_up_exps"), False),
+}
+
+
+@pytest.mark.parametrize("case", EXPERTS)
+def test_experts_are_joined_wherever_they_lie(tmp_path, case):
+    edit, mapped = EXPERTS[case]
+    clip = load("gpt-oss", edited(tmp_path, "gpt-oss", edit))
+    assert_same(hidden(clip), reference("gpt-oss")["hidden"])
+    bank = transformer(clip).layers[0].mlp.experts.gate_up_proj.weight
+    assert (weights.file_of(bank) is not None) == mapped and bank.nbytes < 2 * bank.numel()
+    assert bank.dequantize().equal(reference("gpt-oss")["weights"]["model.layers.0.mlp.experts.gate_up_proj"].mT)
+
+
+@pytest.mark.parametrize("edit", [first("attn_k", "attn_q", "attn_v"), first("attn_v"), in_f16("attn_k.bias")])
+def test_a_towers_q_k_and_v_are_joined_wherever_they_lie(tmp_path, edit):
+    towers = edited(tmp_path, "mmproj-qwen2vl", edit), path("mmproj-qwen2vl")
+    found, expected = (transformer(load("qwen2vl", mmproj=tower)).visual.blocks[0].attn.qkv for tower in towers)
+    assert_same(found(x := noise(3, 64)), expected(x), 1e-4)
 
 
 def test_a_damaged_scale_is_named_when_it_spoils_a_prompt(tmp_path):

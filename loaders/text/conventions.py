@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -40,13 +41,17 @@ def _dense(change: Callable[[Tensor], Tensor]) -> Undo:
     return lambda file, tensor: change(shapes.dense(tensor).float()).contiguous()
 
 
+def as_blocks(tensor: Tensor) -> Any:
+    return tensor if ggml.is_ggml(tensor) else weights.in_place(tensor, torch.float32)
+
+
 def _swapped(tensor: Tensor, swap: Swap) -> Tensor:
     """A matrix keeps its stored bytes."""
     if swap.a == 1 or swap.b == 1:
         return tensor
     if tensor.ndim != 2 or tensor.dtype not in FLOATS.values():
         return swap(shapes.dense(tensor), swap.dim)
-    matrix: Tensor = arranged.of(tensor if ggml.is_ggml(tensor) else weights.in_place(tensor, torch.float32), swap)
+    matrix: Tensor = arranged.of([as_blocks(tensor)], swap)
     return matrix
 
 
@@ -131,19 +136,27 @@ TOWERS = {
 
 def _in_turn(pieces: list[Tensor]) -> Tensor:
     """Pieces [experts, rows, ...] become [experts, pieces * rows, ...], with one row of each in turn."""
-    experts, rows, *columns = pieces[0].shape
-    shape = experts, len(pieces) * rows, *columns
-    types = {ggml.packed(piece).format.name if ggml.is_ggml(piece) else None for piece in pieces}
-    if len(types) > 1 or not (qtype := types.pop()):
-        return torch.stack([shapes.dense(piece) for piece in pieces], 2).view(shape)
-    blocks = torch.stack([ggml.blocks(piece).view(experts * rows, -1) for piece in pieces], 1)
-    joined: Tensor = ggml.from_blocks(blocks, qtype, shape)
-    return joined
+    swap = Swap(1, len(pieces), pieces[0].shape[1])
+    if pieces[0].ndim != 3:
+        return swap(torch.cat([shapes.dense(piece) for piece in pieces], 1), 1)
+    bank: Tensor = arranged.of([as_blocks(piece) for piece in pieces], swap)
+    return bank
+
+
+def _end_to_end(pieces: list[Tensor]) -> Tensor:
+    """The rows of one piece after another's. As the converter writes them, they already are one matrix."""
+    blocks = [as_blocks(piece) for piece in pieces]
+    (data, starts), kind = arranged.bytes_of(blocks), ggml.packed(blocks[0]).format
+    alike = all((ggml.packed(piece).format, piece.shape) == (kind, blocks[0].shape) for piece in blocks)
+    if not alike or starts != [n * blocks[0].nbytes for n in range(len(blocks))]:
+        return shapes.gathered([(piece, torch.arange(len(piece))) for piece in pieces])
+    matrix: Tensor = ggml.from_blocks(data, kind.name, (sum(map(len, pieces)), *pieces[0].shape[1:]))
+    return matrix
 
 
 # How the pieces of a layer are joined, by the layer's name.
 JOINS: dict[str, Callable[[list[Tensor]], Tensor]] = {
-    "qkv": lambda pieces: shapes.gathered([(piece, torch.arange(len(piece))) for piece in pieces]),
+    "qkv": _end_to_end,
     "proj": lambda frames: torch.stack([shapes.dense(frame) for frame in frames], 2),
     "gate_up_proj": _in_turn,
 }

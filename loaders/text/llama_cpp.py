@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import replace
 
 from torch import Tensor
@@ -17,6 +18,7 @@ Tensors = dict[str, StoredTensor]
 
 _NUMBER = re.compile(r"(?:(?<=blk\.)|(?<=deepstack\.))\d{1,4}(?=\.)")
 _PIECE = re.compile(r"#\d")
+_MOST_BETWEEN = 0.02  # of a layer's bytes: what lies between its pieces goes to the device with them
 _CLAMPS = ("input_min", "input_max", "output_min", "output_max")
 _LEAVES = {"scale": "weight_scale"} | {leaf: leaf for leaf in ("weight", "bias", "input_scale", *_CLAMPS)}
 _USE_ANOTHER = "Update ComfyUI-Nibble, or use another conversion of this model."
@@ -44,7 +46,8 @@ def read(file: ModelFile, convention: Convention, view: View = StoredTensor.raw)
     if any(key.startswith("prism.hadamard.") for key in file.metadata):
         raise ModelFileError(file.path, f"has weights that are rotated for llama.cpp's own use. {_USE_ANOTHER}")
     tensors = _with_feed_forward_in_order(_separated(file, _needed(file), convention.names))
-    state_dict = _joined(scales.read(file, _renamed(file, tensors, convention.names), view))
+    tensors = _renamed(file, tensors, convention.names)
+    state_dict = _joined(scales.read(file, tensors, _with_pieces_together(tensors, view)))
     for pattern, undo in convention.undo.items():
         state_dict |= {name: undo(file, state_dict[name]) for name in filter(re.compile(pattern).search, state_dict)}
     return state_dict
@@ -111,8 +114,27 @@ def _renamed(file: ModelFile, tensors: Tensors, names: Names) -> Tensors:
     return renamed
 
 
-def _joined(state_dict: dict[str, Tensor]) -> dict[str, Tensor]:
+def _pieces(names: Iterable[str]) -> dict[str, list[str]]:
+    """The names of the pieces, in order, by the name of the tensor that they make."""
     pieces = defaultdict(list)
-    for name in sorted(filter(_PIECE.search, state_dict)):
-        pieces[_PIECE.sub("", name)].append(state_dict.pop(name))
+    for name in sorted(filter(_PIECE.search, names)):
+        pieces[_PIECE.sub("", name)].append(name)
+    return pieces
+
+
+def _with_pieces_together(tensors: Tensors, view: View) -> View:
+    """Pieces that are neighbours in the file get one storage, so that joining them copies nothing."""
+    shared: dict[StoredTensor, Tensor] = {}
+    for names in _pieces(tensors).values():
+        pieces = sorted((tensors[name] for name in names), key=lambda piece: piece.offset)
+        first, size = pieces[0], pieces[-1].offset + pieces[-1].size - pieces[0].offset
+        near = size <= (1 + _MOST_BETWEEN) * sum(piece.size for piece in pieces)
+        if near and all(piece.part is first.part and piece.offset % 16 == 0 for piece in pieces):
+            whole = view(replace(first, size=size))
+            shared |= {piece: whole.narrow(0, piece.offset - first.offset, piece.size) for piece in pieces}
+    return lambda tensor: shared[tensor] if tensor in shared else view(tensor)
+
+
+def _joined(state_dict: dict[str, Tensor]) -> dict[str, Tensor]:
+    pieces = {whole: [state_dict.pop(name) for name in names] for whole, names in _pieces(state_dict).items()}
     return state_dict | {name: conventions.JOINS[name.split(".")[-2]](parts) for name, parts in pieces.items()}

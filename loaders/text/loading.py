@@ -11,9 +11,9 @@ from torch import Tensor
 from comfy_nibble.kernels.formats import FLOATS
 from comfy_nibble.loaders.carrier import Carrier
 from comfy_nibble.loaders.stored import ModelFile
-from comfy_nibble.loaders.text import mistral, running, tokenizers
+from comfy_nibble.loaders.text import conventions, mistral, running, tokenizers
 from comfy_nibble.loaders.tracking import Tracking
-from comfy_nibble.ops import arranged, ggml, layers, weights
+from comfy_nibble.ops import arranged, layers
 
 SPARE_ROWS = 1024  # vocabularies of one model differ by their padding and a few added tokens, never by more
 # Only CLIP-G's projection is always used. SD 2 stops at the layer before its last, which diffusers' files leave out.
@@ -56,8 +56,8 @@ class TextLoading(Tracking):
         rows, table = len(module.weight), tensor.content() if isinstance(tensor, Carrier) else tensor
         if not 0 < abs(rows - len(table)) <= SPARE_ROWS or tensor.dtype not in FLOATS.values():
             return tensor
-        table = table if ggml.is_ggml(table) else weights.in_place(table, torch.float32)
-        fitted: Tensor = table[:rows] if rows < len(table) else arranged.of(table, arranged.Pad(rows - len(table)))
+        table = conventions.as_blocks(table)
+        fitted: Tensor = table[:rows] if rows < len(table) else arranged.of([table], arranged.Pad(rows - len(table)))
         return fitted
 
     def finish_clip(self, clip: Any, reload: Callable[..., Any], about_towers: str = "") -> None:

@@ -160,7 +160,8 @@ class _Pairs(Sequence[Any]):
 
 def fill(tokenizer: Tokenizer, file: ModelFile) -> list[str]:
     """Gives the file's vocabulary to the tokenizer of a rebuilt `tokenizer_json`. Returns the tokens."""
-    tokens, merges = _value(file, "tokens"), _Pairs(_entry(file, "merges"))
+    tokens: list[str] = _value(file, "tokens")
+    merges = _Pairs(_entry(file, "merges"))
     options = {name: value for name in _BPE_OPTIONS if (value := getattr(tokenizer.model, name))}
     tokenizer.model = models.BPE({token: number for number, token in enumerate(tokens)}, merges, **options)
     for kind, add in ((CONTROL, tokenizer.add_special_tokens), (USER_DEFINED, tokenizer.add_tokens)):
