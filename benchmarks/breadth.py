@@ -28,7 +28,9 @@ def stacks(text: int, side: int, *adapters: tuple[str, int, int]) -> list[Case]:
     return [Case(text, side, adapters=(adapter,)) for adapter in adapters]
 
 
-ADAPTERS = [("lora", 4, 1), ("lora", 64, 10), ("lora", 256, 10), ("lokr", 8, 1), ("dora", 32, 1), ("loha", 16, 1)]
+ADAPTERS = [("lora", 4, 1), ("lora", 64, 10), ("lora", 256, 10), ("lokr", 8, 1), ("dora", 32, 1)]
+ADAPTERS += [("loha", 16, 1), ("loha", 32, 1)]
+VIDEO = [Case(77, 32, 33, adapters=(("lora", 256, count),)) for count in (1, 10)]
 MODELS: dict[str, tuple[str, dict[str, int], list[Case]]] = {
     "sd15": ("sd15", {"levels": 2}, [Case(77, 8), Case(77, 32, batch=2)]),
     "sd3": ("sd3", {"depth": 10}, [Case(77, 14), Case(154, 46, batch=2)]),
@@ -36,6 +38,7 @@ MODELS: dict[str, tuple[str, dict[str, int], list[Case]]] = {
     "hunyuan_video": ("hunyuan_video", {"hidden": 1280}, [Case(31, 30, frames=9)]),
     "ltxv": ("ltxv", {"hidden": 2048, "depth": 1}, [Case(128, 11, frames=13)]),
     "wan": ("wan", {"hidden": 1536, "depth": 1}, [Case(77, 32, frames=3), Case(77, 32, frames=33)]),
+    "video_loras": ("wan", {"hidden": 1536, "depth": 1}, VIDEO),
     "cosmos": ("cosmos", {"hidden": 512}, [Case(77, 38)]),
     "lumina2": ("lumina2", {"depth": 1}, [Case(50, 42)]),
     "tiny": ("flux", {"hidden": 256}, [Case(3, 2), Case(77, 32, batch=7)]),

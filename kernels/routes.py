@@ -60,7 +60,8 @@ def _decode(weight: Packed, dtype: torch.dtype) -> Tensor:
     return out.to(dtype)
 
 
-def _linear(x: Tensor, weight: Packed, bias: Tensor | None, fast: bool) -> Tensor:
+def eager_linear(x: Tensor, weight: Packed, bias: Tensor | None, fast: bool, *factors: Tensor) -> Tensor:
+    """`linear`, unseen by autograd and the compiler."""
     device, shape = x.device, x.shape
     weight = _checked(weight, device)
     outputs, columns = weight.shape
@@ -72,7 +73,7 @@ def _linear(x: Tensor, weight: Packed, bias: Tensor | None, fast: bool) -> Tenso
         bias = bias.contiguous()
     if x.dtype not in PLAIN or not (outputs and x.numel()):
         return torch.nn.functional.linear(x, _decode(weight, x.dtype), bias)
-    y: Tensor = backend(device).linear(x.contiguous(), weight, bias, fast)
+    y: Tensor = backend(device).linear(x.contiguous(), weight, bias, fast, *factors)
     return y
 
 
@@ -88,7 +89,7 @@ def _decoded_like(name: str, blocks: Tensor, scale: Tensor | None, dtype: torch.
 
 @torch.library.custom_op("nibble::linear", mutates_args=())
 def _linear_op(x: Tensor, name: str, blocks: Tensor, scale: Tensor | None, bias: Tensor | None, fast: bool) -> Tensor:
-    return _linear(x, Packed(FORMATS[name], blocks, scale), bias, fast)
+    return eager_linear(x, Packed(FORMATS[name], blocks, scale), bias, fast)
 
 
 @_linear_op.register_fake
@@ -108,14 +109,14 @@ def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 _linear_op.register_autograd(_linear_backward, setup_context=_keep_weight)
 
 
-def _is_watched(x: Tensor) -> bool:
+def is_watched(x: Tensor) -> bool:
     """Whether autograd, the compiler, the tracer or a tensor subclass has to see what is done to `x`."""
     return torch.compiler.is_compiling() or x.requires_grad or type(x) not in _ORDINARY or torch._C._is_tracing()
 
 
 def decode(weight: Packed, dtype: torch.dtype) -> Tensor:
     """The weight as a new [rows, columns] tensor."""
-    if _is_watched(weight.blocks):
+    if is_watched(weight.blocks):
         out: Tensor = _decode_op(weight.format.name, weight.blocks, weight.scale, dtype)
         return out
     return _decode(weight, dtype)
@@ -123,10 +124,10 @@ def decode(weight: Packed, dtype: torch.dtype) -> Tensor:
 
 def linear(x: Tensor, weight: Packed, bias: Tensor | None = None, fast: bool = False) -> Tensor:
     """x [..., K] @ weight.T + bias, in x's dtype. Differentiable in x and bias, and traceable by torch.compile."""
-    if _is_watched(x) or (bias is not None and _is_watched(bias)):
+    if is_watched(x) or (bias is not None and is_watched(bias)):
         y: Tensor = _linear_op(x, weight.format.name, weight.blocks, weight.scale, bias, fast)
         return y
-    return _linear(x, weight, bias, fast)
+    return eager_linear(x, weight, bias, fast)
 
 
 def matmul(x: Tensor, weight: Packed) -> Tensor:
@@ -137,21 +138,8 @@ def matmul(x: Tensor, weight: Packed) -> Tensor:
     return torch.cat([x @ tile for tile in tiles], dim=-1)
 
 
-def add_low_rank(y: Tensor, x: Tensor, down: Tensor, up: Tensor) -> None:
-    """y [..., N] += x [..., K] @ down.T @ up.T, for down [rank, K] and up [N, rank]. y and x may be column slices."""
-    if any(map(_is_watched, (y, x, down, up))) or not _are_matrices(y, x, down, up):
-        y += x @ down.T @ up.T
-    else:
-        add = backend(y.device).add_low_rank if y.is_cpu else portable.add_low_rank
-        add(y.view(-1, y.shape[-1]), x.reshape(-1, x.shape[-1]), down.contiguous(), up.contiguous())
-
-
-def _are_matrices(y: Tensor, x: Tensor, down: Tensor, up: Tensor) -> bool:
-    """Whether the operands fit each other, and y and x are evenly spaced rows of adjacent numbers."""
-    return (
-        (y.shape, down.shape) == ((*x.shape[:-1], up.shape[0]), (up.shape[1], x.shape[-1]))
-        and all(
-            t.dtype is y.dtype and t.device == y.device and t.stride(-1) == 1 and t.numel() for t in (y, x, down, up)
-        )
-        and all(y.stride(i) == y.stride(i + 1) * y.shape[i + 1] for i in range(y.ndim - 2))
-    )
+def dense_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """torch's `linear`, but on a CPU by our matmul, which is the faster there."""
+    if x.is_cpu and not weight.requires_grad and weight.dtype in PLAIN:
+        return linear(x, Packed(PLAIN[weight.dtype], weight.contiguous().view(torch.uint8)), bias)
+    return torch.nn.functional.linear(x, weight, bias)

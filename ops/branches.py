@@ -8,16 +8,18 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from comfy.weight_adapter import LoKrAdapter, LoRAAdapter
+from comfy.weight_adapter import LoHaAdapter, LoKrAdapter, LoRAAdapter
 from torch import Tensor
 
-from comfy_nibble.kernels import routes
+from comfy_nibble.kernels import low_rank
+from comfy_nibble.kernels.formats import FLOATS
 from comfy_nibble.ops import weights
 from comfy_nibble.ops.stored import Stored
 
 Patch = Sequence[Any]
 Span = tuple[int, int] | None  # start and length, or everything
 Window = tuple[Span, Span]  # a weight's rows and columns
+LOHA_SHARE = 0.5  # of the weight's size: a LoHa whose factors multiply out to more is cheaper merged
 
 
 def part(tensor: Tensor, span: Span) -> Tensor:
@@ -33,10 +35,28 @@ class LowRank(NamedTuple):
     down: Tensor
 
     def add(self, y: Tensor, x: Tensor) -> None:
-        routes.add_low_rank(part(y, self.rows), part(x, self.columns), self.down.to(x), self.up.to(x))
+        low_rank.add(part(y, self.rows), part(x, self.columns), self.down.to(x), self.up.to(x))
 
     def add_rows(self, y: Tensor, ids: Tensor) -> None:
         y += self.up[ids.to(self.up.device)].to(y) @ self.down.to(y)
+
+
+class Hadamard(NamedTuple):
+    """weight[rows, columns] += (ups[0] @ downs[0]) * (ups[1] @ downs[1]), whose rank is the product of the two."""
+
+    rows: Span
+    columns: Span
+    ups: tuple[Tensor, ...]
+    downs: tuple[Tensor, ...]
+
+    def multiplied_out(self, x: Tensor) -> LowRank:
+        """On each call: kept, the factors would take many times the LoHa's memory."""
+        ups, downs = ([factor.to(x) for factor in factors] for factors in (self.ups, self.downs))
+        up, down = ups[0][:, :, None] * ups[1][:, None], downs[0][:, None] * downs[1]
+        return LowRank(self.rows, self.columns, up.flatten(1), down.flatten(0, 1))
+
+    def add(self, y: Tensor, x: Tensor) -> None:
+        self.multiplied_out(x).add(y, x)
 
 
 class Kronecker(NamedTuple):
@@ -65,7 +85,25 @@ class Gain(NamedTuple):
         part(y, self.rows).mul_(self.gain.to(y.device)).add_(self.shift.to(y))
 
 
-Branch = LowRank | Kronecker | Gain
+Branch = LowRank | Hadamard | Kronecker | Gain
+
+
+def added(y: Tensor, x: Tensor, branches: Sequence[Branch]) -> Tensor:
+    for branch in branches:
+        branch.add(y, x)
+    return y
+
+
+def multiply(x: Tensor, weight: Any, bias: Tensor | None, fast: bool, branches: Sequence[Branch]) -> Tensor:
+    """x [..., K] @ weight.T + bias, with the branches. A first one on the whole weight may join its matmul."""
+    if not branches:
+        return weights.multiply(x, weight, bias, fast)
+    first, rows = branches[0], None if torch.compiler.is_compiling() else weights.matrix(weight)
+    if rows and (x.is_cpu or rows.format.name not in FLOATS):
+        if isinstance(first, LowRank | Hadamard) and not (first.rows or first.columns):
+            *_, up, down = first.multiplied_out(x) if isinstance(first, Hadamard) else first
+            return added(low_rank.linear(x, rows, bias, fast, down.to(x), up.to(x)), x, branches[1:])
+    return added(weights.multiply(x, weight, bias, fast), x, branches)
 
 
 def magnitudes(patch: Patch) -> Tensor | None:
@@ -87,6 +125,13 @@ def _added_shape(adapter: Any) -> tuple[int, int] | None:
         by_rows = norms is None or norms.shape == (len(up), 1)
         if by_rows and all(extra is None for extra in (middle, *extras)) and up[0].numel() == len(down):
             return len(up), down[0].numel()
+    elif type(adapter) is LoHaAdapter:
+        up, down, _, other_up, other_down, *extras = adapter.weights  # Tucker cores, DoRA's norms
+        if all(extra is None for extra in extras) and all(t.ndim in (0, 2) for t in weights.tensors_in(adapter)):
+            rows, columns = len(up), down.shape[1]
+            fit = (up.shape[1], other_up.shape, other_down.shape[1]) == (len(down), (rows, len(other_down)), columns)
+            if fit and len(down) * len(other_down) * (rows + columns) <= LOHA_SHARE * rows * columns:
+                return rows, columns
     elif type(adapter) is LoKrAdapter:
         w1, w2, _, w1_up, w1_down, w2_up, w2_down, *extras = adapter.weights  # a Tucker core, DoRA's norms
         if all(extra is None for extra in extras) and all(t.ndim in (0, 2) for t in weights.tensors_in(adapter)):
@@ -121,6 +166,13 @@ def _kronecker(patch: Patch, device: torch.device, dtype: torch.dtype) -> Kronec
     return Kronecker(*_window(patch), outer.to(device, dtype), tuple(factor.to(device, dtype) for factor in inner))
 
 
+def _hadamard(patch: Patch, device: torch.device, dtype: torch.dtype) -> Hadamard:
+    up, down, alpha, other_up, other_down = patch[1].weights[:5]
+    up = up.float() * (patch[0] * (1 if alpha is None else alpha / len(down)))
+    factors = tuple(factor.to(device, dtype) for factor in (up, other_up, down, other_down))
+    return Hadamard(*_window(patch), factors[:2], factors[2:])
+
+
 def _low_rank(window: Window, patches: Sequence[Patch], device: torch.device, dtype: torch.dtype) -> LowRank:
     ups, downs = [], []
     for strength, adapter, *_ in patches:
@@ -138,6 +190,7 @@ def _sums(patches: Sequence[Patch], device: torch.device, dtype: torch.dtype) ->
             windows.setdefault(_window(patch), []).append(patch)
     return (
         *(_low_rank(window, stacked, device, dtype) for window, stacked in windows.items()),
+        *(_hadamard(patch, device, dtype) for patch in patches if type(patch[1]) is LoHaAdapter),
         *(_kronecker(patch, device, dtype) for patch in patches if type(patch[1]) is LoKrAdapter),
     )
 

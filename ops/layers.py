@@ -11,8 +11,8 @@ from comfy.cli_args import PerformanceFeature, args
 from torch import Tensor
 
 from comfy_nibble.kernels import routes
-from comfy_nibble.kernels.formats import PLAIN, Packed
-from comfy_nibble.ops import arranged, ggml, weights
+from comfy_nibble.kernels.formats import PLAIN
+from comfy_nibble.ops import arranged, branches, ggml, weights
 from comfy_nibble.ops.stored import Stored, functions
 from comfy_nibble.ops.weights import parameter
 
@@ -83,19 +83,14 @@ class Linear(Matrices, torch.nn.Linear, Mixed.Linear):
         comfy.ops.run_every_op()
         weight = self._parameters["weight"]
         assert weight is not None
-        y: Tensor
         if self.weight_function and self.must_merge():
             return self._merged(x)
         if self.runs_natively(weight):
-            y, x = self._native(x), self._smoothed(x) if self.branches else x
-        elif (not self.streamed and weight.device == x.device) or (torch.compiler.is_compiling() and self.is_stored):
-            y = weights.multiply(x, weight, self.patched_bias(x), self.fast)
-        else:
-            with self.fetched(x) as (weight, bias):
-                y = weights.multiply(x, weight, bias, self.fast)
-        for branch in self.branches:
-            branch.add(y, x)
-        return y
+            return branches.added(self._native(x), self._smoothed(x) if self.branches else x, self.branches)
+        if (not self.streamed and weight.device == x.device) or (torch.compiler.is_compiling() and self.is_stored):
+            return branches.multiply(x, weight, self.patched_bias(x), self.fast, self.branches)
+        with self.fetched(x) as (weight, bias):
+            return branches.multiply(x, weight, bias, self.fast, self.branches)
 
     def _smoothed(self, x: Tensor) -> Tensor:
         scale = self._parameters.get("pre_quant_scale")
@@ -104,10 +99,7 @@ class Linear(Matrices, torch.nn.Linear, Mixed.Linear):
     def _merged(self, x: Tensor) -> Tensor:
         weight, bias, token = comfy.ops.cast_bias_weight(self, x, offloadable=True)
         try:
-            if x.is_cpu and not weight.requires_grad and weight.dtype in PLAIN:  # our matmul is the faster there
-                rows = Packed(PLAIN[weight.dtype], weight.contiguous().view(torch.uint8))
-                return routes.linear(self._smoothed(x), rows, bias)
-            return torch.nn.functional.linear(self._smoothed(x), weight, bias)
+            return routes.dense_linear(self._smoothed(x), weight, bias)
         finally:
             comfy.ops.uncast_bias_weight(self, weight, bias, token)
 

@@ -59,6 +59,11 @@ def named(key, **parts):
     return {f"{key}.{name}": value for name, value in parts.items()}
 
 
+def loha(key, rows, columns, rank, other_rank, **extra):
+    shapes = {"w1_a": (rows, rank), "w1_b": (rank, columns), "w2_a": (rows, other_rank), "w2_b": (other_rank, columns)}
+    return named(key, **{f"hada_{name}": noise(*shape, scale=0.4) for name, shape in shapes.items()}, **extra)
+
+
 PLAIN = lora(QKV, 384, 128) | lora(PROJ, 128, 128) | lora(DOWN, 128, 512)
 SLICES = {
     key: value
@@ -74,6 +79,12 @@ BESIDE = {
         named(MLP, alpha=ALPHA, lokr_w1_a=noise(8, 2, scale=2), lokr_w1_b=noise(2, 4, scale=2))
         | named(MLP, lokr_w2_a=noise(64, 3, scale=0.4), lokr_w2_b=noise(3, 32, scale=0.4))
     ],
+    "LoHa": [loha(MLP, 512, 128, 4, 4)],
+    "LoHas among LoRAs, one on a slice": [
+        loha(QKV, 384, 128, 3, 5, alpha=ALPHA),
+        PLAIN,
+        loha("transformer.transformer_blocks.0.attn.to_k", 128, 128, 4, 2),
+    ],
     "LoRA with bias and norm diffs": [
         PLAIN | named(QKV, diff_b=noise(384)) | named(f"{BLOCK}.img_attn.norm.key_norm", diff=noise(128))
     ],
@@ -84,16 +95,17 @@ DORAS = [
     lora("transformer.transformer_blocks.0.attn.to_k", 128, 128, dora_scale=noise(128, 1) + 1),
     SLICES,
 ]
-_LOHA = {"a": noise(512, 4, scale=0.4), "b": noise(4, 128, scale=0.4)}
 _OTHERS = {
     "DoRA by columns": lora(MLP, 512, 128, dora_scale=noise(1, 128) + 3),
-    "LoHa": named(MLP, **{f"hada_w{i}_{side}": value for i in "12" for side, value in _LOHA.items()}),
+    "large LoHa": loha(MLP, 512, 128, 8, 9),
     "OFT": named(MLP, oft_blocks=noise(32, 16, 16), alpha=ALPHA),
     "diff": named(MLP, diff=noise(512, 128), diff_b=noise(512)),
     "set": named(MLP, set_weight=noise(512, 128)),
 }
 MERGED = {name: [lora(MLP, 512, 128), file, lora(MLP, 512, 128, 2)] for name, file in _OTHERS.items()}
-PATCHES = BESIDE | MERGED | {"DoRAs by rows, among LoRAs and on a slice": DORAS, "LoHa alone": [_OTHERS["LoHa"]]}
+PATCHES = (
+    BESIDE | MERGED | {"DoRAs by rows, among LoRAs and on a slice": DORAS, "large LoHa alone": [_OTHERS["large LoHa"]]}
+)
 
 
 DEEP_CLONES = {

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from comfy_nibble.kernels import portable, routes
+from comfy_nibble.kernels import low_rank, portable, routes
 from comfy_nibble.kernels.formats import FORMATS, PLAIN, Packed
 from comfy_nibble.tests.references import noise, tame_weight
 
@@ -17,10 +17,10 @@ HAS_FAST = routes.backend(torch.device("cpu")).has_fast(torch.device("cpu"), tor
 FAST = pytest.mark.parametrize("fast", [False, True], ids=["exact", "fast"])
 
 
-def check(found, x, dense, bias=None, fast=False):
+def check(found, x, dense, bias=None, fast=False, roundings=1):
     expected = F.linear(x.double(), dense.double(), None if bias is None else bias.double())
     assert found.dtype == x.dtype and found.shape == expected.shape
-    limit = ROUNDING[x.dtype] + fast * INT8_ERROR
+    limit = roundings**0.5 * ROUNDING[x.dtype] + fast * INT8_ERROR
     assert (found - expected).norm() <= limit * expected.norm()
     assert (found - expected).abs().max() <= 8 * limit * expected.square().mean().sqrt()  # no stray element
 
@@ -115,15 +115,42 @@ def test_a_low_rank_branch_adds_to_a_slice(tokens, rank, dtype):
     y = noise(2, tokens, 90, dtype=dtype)
     expected = y.double()
     expected[..., 10:80] += x[..., 100:].double() @ down.double().T @ up.double().T
-    routes.add_low_rank(y[..., 10:80], x[..., 100:], down, up)
+    low_rank.add(y[..., 10:80], x[..., 100:], down, up)
     assert (y - expected).norm() < ROUNDING[dtype] * expected.norm()
     assert torch.equal(y[..., :10].double(), expected[..., :10]) and torch.equal(
         y[..., 80:].double(), expected[..., 80:]
     )
 
 
+@FAST
+@pytest.mark.parametrize("dtype", PLAIN, ids=str)
+def test_a_weight_with_a_low_rank_term(dtype, fast):
+    for tokens, columns, rank in [(1, 256, 8), (5, 256, 1), (50, 1280, 96), (49, 512, 1031), (1200, 256, 33)]:
+        for name in ("Q4_K", "F16"):  # the last size folds the first type and not the second
+            (weight, dense), x = tame_weight(name, 70, columns), noise(2, tokens, columns, dtype=dtype)
+            down, up = noise(rank, columns, dtype=dtype), noise(70, rank, dtype=dtype) * dense.std() / rank**0.5 / 2
+            for bias in (None, noise(70, dtype=dtype)):
+                found = low_rank.linear(x, weight, bias, fast, down, up)
+                check(found, x, dense + up.double() @ down.double(), bias, fast, roundings=2)
+
+
+def test_folding_rounds_no_faint_term_away(monkeypatch):
+    (weight, dense), x = tame_weight("Q8_0", 256, 256), noise(4000, 256, dtype=torch.bfloat16)
+    down, up = noise(64, 256, dtype=x.dtype), noise(256, 64, dtype=x.dtype) * dense.abs().median() / 8 / 2000
+    decoded, decode = [], routes.decode
+    monkeypatch.setattr(routes, "decode", lambda part, dtype: decoded.append(part.format.name) or decode(part, dtype))
+    change = low_rank.linear(x, weight, None, False, down, up).double() - routes.linear(x, weight)
+    wanted = x.double() @ down.double().T @ up.double().T
+    assert (change * wanted).sum() / wanted.square().sum() == pytest.approx(1, abs=0.1)
+    low_rank.linear(x, tame_weight("BF16", 256, 256)[0], None, False, down, up)
+    assert decoded == ["Q8_0"]
+
+
 def test_a_wrong_shape_or_device_is_refused():
     weight = tame_weight("Q4_0", 8, 64)[0]
+    for down, up in ((noise(2, 32), noise(8, 2)), (noise(2, 64), noise(9, 2)), (noise(2, 64), noise(8, 3))):
+        with pytest.raises(RuntimeError):
+            low_rank.linear(noise(9, 64), weight, None, False, down, up)
     for x, bias in ((noise(4, 32), None), (noise(4, 64), noise(9)), (noise(4, 64).to("meta"), None)):
         with pytest.raises(RuntimeError):
             routes.linear(x, weight, bias)
@@ -169,7 +196,7 @@ def test_older_cpus(cpu):
     name, features = OLDER_CPUS[cpu]
     features = ",".join(f for f in features.split(",") if target.has(f[1:]))  # only what this CPU can run
     name = name if target.IS_X86 else target.NAME
-    chosen = "fit_no_tile or low_rank or (every_format and (Q4_K or IQ4_XS or IQ2_S))"
+    chosen = "fit_no_tile or branch_adds or (term and bfloat16) or (every_format and (Q4_K or IQ4_XS or IQ2_S))"
     command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", chosen]
     environment = os.environ | {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}
     result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)

@@ -46,7 +46,7 @@ def test_blocks_are_read_from_the_file_once_and_again_after_eviction(flux):
         assert once * 1.4 < gpu.streamed < once * 1.7
 
 
-@pytest.mark.parametrize("loras", [[], [PLAIN, SLICES], MERGED["LoHa"]], ids=["plain", "LoRAs", "LoHa"])
+@pytest.mark.parametrize("loras", [[], [PLAIN, SLICES], MERGED["large LoHa"]], ids=["plain", "LoRAs", "LoHa"])
 def test_a_step_moves_only_the_stored_bytes_of_what_is_not_resident(flux, loras):
     with fake_gpu.device(dynamic=True, budget=flux.size // 4) as gpu:
         model = patched(load_model(flux.path), *loras)

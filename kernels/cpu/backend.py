@@ -2,13 +2,15 @@
 
 import math
 from functools import lru_cache
+from itertools import chain
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from comfy_nibble.kernels import portable
 from comfy_nibble.kernels.cpu import blocks, gemm, int8, jobs, rows, target
-from comfy_nibble.kernels.formats import PLAIN, Format, Packed
+from comfy_nibble.kernels.formats import PLAIN, Packed
 
 _NAMES = {torch.float32: "float32", torch.float16: "float16", torch.bfloat16: "bfloat16"}
 _ONE = torch.ones((), dtype=torch.float32, device="cpu")
@@ -41,40 +43,37 @@ def decode_into(weight: Packed, out: Tensor) -> None:
 
 @lru_cache(4096)
 def _plan(
-    unit: gemm.Unit, fmt: Format, scaled: bool, dtype: torch.dtype, shape: tuple[int, int, int], threads: int
+    units: tuple[gemm.Unit, ...], dtype: torch.dtype, shape: tuple[int, int, int], threads: int
 ) -> tuple[int, int, tuple[int, ...]]:
-    """The kernel, the number of tasks, and those of its arguments that are not addresses."""
+    """The kernel, the number of tasks, and its first arguments."""
     tokens, outputs, columns = shape
     # Narrower panels waste less on a thin weight, such as a LoRA's, and run a little slower.
     vectors = min(range(2, gemm.MAX_VECTORS + 1), key=lambda v: _ceil(outputs, v * target.LANES) * (v + 0.5))
     panel = vectors * target.LANES
     wanted = max(1, min(4 * threads, tokens * outputs * columns // _TASK_PRODUCTS))
-    token_blocks = _ceil(tokens, unit.max_task_tokens)
+    token_blocks = _ceil(tokens, units[0].max_task_tokens)
     task_rows = panel * max(1, min(gemm.MAX_TASK_ROWS // panel, _ceil(outputs * token_blocks, wanted * panel)))
     if outputs <= gemm.MAX_TASK_ROWS and tokens > outputs:
         task_rows = min(_ceil(outputs, panel), gemm.MAX_TASK_ROWS // panel) * panel
     row_blocks = _ceil(outputs, task_rows)
     token_blocks = max(token_blocks, min(wanted // row_blocks, tokens // 48))
     task_tokens = _ceil(tokens, token_blocks * gemm.TILE_TOKENS) * gemm.TILE_TOKENS
-    decoder = blocks.decoder(fmt, unit.decodes_to, scaled)
-    fixed = (
-        task_tokens,
-        task_rows,
-        decoder,
-        fmt.bytes_for(unit.chunk),
-        fmt.bytes_for(columns),
-        outputs,
-        columns,
-        tokens,
-    )
-    return gemm.product(unit, _NAMES[dtype], vectors), row_blocks * _ceil(tokens, task_tokens), fixed
+    kernel = gemm.product(units, _NAMES[dtype], vectors)
+    return kernel, row_blocks * _ceil(tokens, task_tokens), (task_tokens, task_rows, outputs, tokens)
 
 
-def _multiply(unit: gemm.Unit, x: Tensor, weight: Packed, addend: Tensor | None, out: Tensor) -> None:
-    """out = x @ weight.T + addend, where the addend is a bias or out itself. Rows may be strided."""
+class _Product(NamedTuple):
+    """x @ weight.T, with x as the unit reads it. `x` keeps that memory alive."""
+
+    unit: gemm.Unit
+    term: gemm.Term
+    x: Tensor
+
+
+def _product(unit: gemm.Unit, x: Tensor, weight: Packed) -> _Product:
+    """x's rows may be strided."""
     (tokens, columns), (fmt, data, scale) = x.shape, weight
-    x_stride, out_stride, facts = x.stride(0) * x.element_size(), out.stride(0) * out.element_size(), 0
-    x_chunk_stride = unit.chunk_bytes
+    x_chunk_stride, x_stride, facts = unit.chunk_bytes, x.stride(0) * x.element_size(), 0
     if unit is gemm.INT8:
         slots = _ceil(columns, int8.CHUNK) * tokens
         codes = torch.empty(slots * (int8.CHUNK + 8), dtype=torch.int8, device="cpu")
@@ -85,12 +84,20 @@ def _multiply(unit: gemm.Unit, x: Tensor, weight: Packed, addend: Tensor | None,
         x, x_stride, x_chunk_stride = codes, int8.CHUNK, tokens * int8.CHUNK
     elif unit is gemm.FLOAT32 and x.dtype is not torch.float32:
         x, x_stride = x.float().contiguous(), 4 * columns
-    shape = (tokens, data.shape[0], columns)
-    kernel, tasks, fixed = _plan(unit, fmt, scale is not None, out.dtype, shape, torch.get_num_threads())
-    operands = (data.data_ptr(), 0 if scale is None else scale.data_ptr(), x.data_ptr(), facts)
+    decoder = blocks.decoder(fmt, unit.decodes_to, scale is not None)
+    stored = (decoder, data.data_ptr(), 0 if scale is None else scale.data_ptr(), columns)
+    strides = (fmt.bytes_for(min(unit.chunk, columns)), data.shape[1])
+    return _Product(unit, gemm.Term(*stored, *strides, x.data_ptr(), x_chunk_stride, x_stride, facts), x)
+
+
+def _sum_into(out: Tensor, addend: Tensor | None, *products: _Product) -> None:
+    """out = the products + addend, where the addend is a bias or out itself. out's rows may be strided."""
+    units, terms, _ = zip(*products, strict=True)
+    kernel, tasks, sizes = _plan(units, out.dtype, (*out.shape, terms[0].columns), torch.get_num_threads())
+    out_stride = out.stride(0) * out.element_size()
     added = (0 if addend is None else addend.data_ptr(), out_stride if addend is out else 0)
-    arguments = (*fixed, x_chunk_stride, x_stride, *operands, *added, out.data_ptr(), out_stride)
-    jobs.run(kernel, tasks, arguments, gemm.scratch_bytes(unit))
+    arguments = (*sizes, *added, out.data_ptr(), out_stride, *chain(*terms))
+    jobs.run(kernel, tasks, arguments, gemm.scratch_bytes(units[0]))
 
 
 def _dot(x: Tensor, tokens: int, weight: Packed, bias: Tensor | None, out: Tensor) -> None:
@@ -108,7 +115,25 @@ def _exact_unit(dtype: torch.dtype, columns: int) -> gemm.Unit | None:
     return gemm.BFLOAT16 if dtype is torch.bfloat16 and _HAS_BFLOAT16 and columns % 2 == 0 else gemm.FLOAT32
 
 
-def linear(x: Tensor, weight: Packed, bias: Tensor | None, fast: bool) -> Tensor:
+def _plain(matrix: Tensor) -> Packed:
+    return Packed(PLAIN[matrix.dtype], matrix.view(torch.uint8))
+
+
+def _low_rank(x: Tensor, down: Tensor, up: Tensor) -> _Product:
+    """x @ down.T @ up.T, whose first product is done here."""
+    narrowing, widening = (_exact_unit(x.dtype, factor.shape[1]) for factor in (down, up))
+    assert narrowing and widening
+    hidden = x.new_empty((len(x), len(down)))
+    _sum_into(hidden, None, _product(narrowing, x, _plain(down)))
+    return _product(widening, hidden, _plain(up))
+
+
+def is_tiled(x: Tensor) -> bool:
+    return x.numel() > MAX_DOT_TOKENS * x.shape[-1] and _exact_unit(x.dtype, x.shape[-1]) is not None
+
+
+def linear(x: Tensor, weight: Packed, bias: Tensor | None, fast: bool, *factors: Tensor) -> Tensor:
+    """If x `is_tiled`, `factors` may be a `down` and an `up`, whose product is added while the sums are in cache."""
     (*batch, columns), dtype = x.shape, x.dtype
     tokens = math.prod(batch)
     result = x.new_empty((*batch, weight.blocks.shape[0]))
@@ -122,23 +147,19 @@ def linear(x: Tensor, weight: Packed, bias: Tensor | None, fast: bool) -> Tensor
         unit, slab = gemm.INT8, gemm.INT8.max_task_tokens
     else:
         slab = tokens if _NAMES[dtype] == unit.decodes_to else max(1, _SLAB_BYTES // (4 * columns))
-    if tokens <= slab:
-        _multiply(unit, x, weight, bias, out)
-    else:
-        parts = _ceil(tokens, slab)
-        for x_part, out_part in zip(x.tensor_split(parts), out.tensor_split(parts), strict=True):
-            _multiply(unit, x_part, weight, bias, out_part)
+    parts = _ceil(tokens, slab)
+    for x_part, out_part in (
+        zip(x.tensor_split(parts), out.tensor_split(parts), strict=True) if parts > 1 else [(x, out)]
+    ):
+        low_rank = [_low_rank(x_part, *factors)] if factors else []
+        _sum_into(out_part, bias, _product(unit, x_part, weight), *low_rank)
     return result
 
 
 def add_low_rank(y: Tensor, x: Tensor, down: Tensor, up: Tensor) -> None:
-    units = _exact_unit(x.dtype, down.shape[1]), _exact_unit(x.dtype, up.shape[1])
-    narrowing, widening = (Packed(PLAIN[x.dtype], factor.view(torch.uint8)) for factor in (down, up))
-    if len(x) <= MAX_DOT_TOKENS:
-        y += linear(linear(x.contiguous(), narrowing, None, False), widening, None, False)
-    elif units[0] is None or units[1] is None:
-        portable.add_low_rank(y, x, down, up)
+    if is_tiled(x):
+        _sum_into(y, y, _low_rank(x, down, up))
+    elif len(x) <= MAX_DOT_TOKENS:
+        y += linear(linear(x.contiguous(), _plain(down), None, False), _plain(up), None, False)
     else:
-        hidden = x.new_empty((len(x), len(down)))
-        _multiply(units[0], x, narrowing, None, hidden)
-        _multiply(units[1], hidden, widening, y, y)
+        portable.add_low_rank(y, x, down, up)

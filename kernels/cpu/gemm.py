@@ -8,6 +8,8 @@ The order of summation depends on the number of columns alone, so any split into
 
 from dataclasses import dataclass
 from functools import cache
+from itertools import chain
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -49,8 +51,9 @@ INT8 = Unit("float32", 4, int8.CHUNK, 2304, "avx512.vpdpbusd")
 
 def _scratch_parts(unit: Unit) -> tuple[int, ...]:
     """Bytes of: one decoded chunk, the rows to transpose, the rows' scales, the panels, the sums so far."""
-    per_row = (4, unit.chunk_bytes, 4 * (unit.max_task_tokens + TILE_TOKENS))
-    return (4 * unit.chunk, LANES * unit.chunk_bytes, *(MAX_TASK_ROWS * size for size in per_row))
+    chunk_bytes = FLOAT32.chunk_bytes  # the most of any unit, since a second term may have another
+    per_row = (4, chunk_bytes, 4 * (unit.max_task_tokens + TILE_TOKENS))
+    return (4 * unit.chunk, LANES * chunk_bytes, *(MAX_TASK_ROWS * size for size in per_row))
 
 
 @cache
@@ -123,56 +126,77 @@ def _finisher(dtype: str, vectors: int) -> int:
     return f.compile()
 
 
+class Term(NamedTuple):
+    """One product x @ weight.T, as a kernel is given it. Strides are in bytes."""
+
+    decoder: Any
+    blocks: Any
+    scale: Any
+    columns: Any
+    chunk_stride: Any
+    row_stride: Any
+    x: Any
+    x_chunk_stride: Any
+    x_stride: Any
+    facts: Any
+
+
 @cache
-def product(unit: Unit, dtype: str, vectors: int) -> int:
-    """out [tokens, rows] = x @ weight.T + addend. A stride is in bytes; a bias is an addend with stride 0."""
-    f = Job(
-        "task_tokens task_rows decoder chunk_stride row_stride rows columns tokens x_chunk_stride x_stride"
-        " blocks scale x facts addend addend_stride out out_stride"
-    )
+def product(units: tuple[Unit, ...], dtype: str, vectors: int) -> int:
+    """out [tokens, rows] = addend + the sum of one `Term` for each unit. A bias is an addend with stride 0."""
+    names = [[f"{field}{n}" for field in Term._fields] for n in range(len(units))]
+    f = Job(" ".join(chain(["task_tokens task_rows rows tokens addend addend_stride out out_stride"], *names)))
     given, size, panel_rows = f.given, ITEM_SIZE[dtype], vectors * LANES
-    offsets = np.cumsum([0, *_scratch_parts(unit)[:-1]])
+    terms = [Term(*(getattr(given, name) for name in fields)) for fields in names]
+    offsets = np.cumsum([0, *_scratch_parts(units[0])[:-1]])
     floats, staged, row_scales, panels, sums = (f.scratch + offset for offset in offsets)
 
-    def fill_panels(first_row: Value, rows: Value, chunk: Value, count: Value, words: Value) -> None:
+    def fill_panels(unit: Unit, term: Term, chunk: Value, count: Value, words: Value) -> None:
         with f.range(0, (rows + (panel_rows - 1)) // panel_rows * panel_rows, LANES) as group:
             with f.range(0, LANES) as i:
                 row = (first_row + group + i).at_most(given.rows - 1)
-                source = given.blocks + row * given.row_stride + chunk * given.chunk_stride
-                with f.range(0, given.chunk_stride + 63, 64) as line:
-                    (source + given.row_stride * 4 + line).prefetch()
+                source = term.blocks + row * term.row_stride + chunk * term.chunk_stride
+                with f.range(0, term.chunk_stride + 63, 64) as line:
+                    (source + term.row_stride * 4 + line).prefetch()
                 to = staged + i * unit.chunk_bytes
-                f.call(given.decoder, source, floats if unit is INT8 else to, count, given.scale)
+                f.call(term.decoder, source, floats if unit is INT8 else to, count, term.scale)
                 if unit is INT8:
                     f.call(int8.weight_rounder(), floats, to, count, row_scales + (group + i) * 4)
             panel = panels + (group - group % panel_rows) * unit.chunk_bytes + group % panel_rows * 4
             f.call(_transposer(unit.chunk_bytes, vectors), staged, panel, words)
+
+    def add_chunk(n: int, column: Value) -> None:
+        unit, term = units[n], terms[n]
+        chunk, count = column // unit.chunk, (term.columns - column).at_most(unit.chunk)
+        padding = int8.GROUP if unit is INT8 else unit.per_word
+        words = (count + (padding - 1)) // padding * (padding // unit.per_word)
+        is_last = column + count + (n == len(terms) - 1) > term.columns
+        is_whole = term.columns < (unit.chunk + 1 if len(terms) == 1 else 0)  # then no sums are kept
+        fill_panels(unit, term, chunk, count, words)
+        with f.range(0, tokens, TILE_TOKENS) as t, f.range(0, rows, panel_rows) as r:
+            token, row, live = first_token + t, first_row + r, (tokens - t).at_most(TILE_TOKENS)
+            x = term.x + chunk * term.x_chunk_stride + token * term.x_stride
+            upcoming = x + (r // panel_rows + TILE_TOKENS) * term.x_stride
+            tile = sums.where(is_whole, sums + (t * given.task_rows + r * TILE_TOKENS) * 4)
+            facts = term.facts + (chunk * given.tokens + token) * 8
+            panel, scales = panels + r * unit.chunk_bytes, row_scales + r * 4
+            out = given.out + token * given.out_stride + row * size
+            with f.when(is_last), f.range(0, live) as i:
+                for line in range(0, panel_rows * size, 64):
+                    (out + i * given.out_stride + line).prefetch(2)
+            operands = (panel, words, x, term.x_stride, live)
+            f.call(_tile(unit, vectors), *operands, tile, column + n, scales, facts, upcoming)
+            with f.when(is_last):
+                addend = (given.addend + token * given.addend_stride + row * size).where(given.addend > 0, 0)
+                finisher = _finisher(dtype, vectors)
+                f.call(finisher, tile, live, rows - r, addend, given.addend_stride, out, given.out_stride)
 
     with f.tasks() as task:
         row_blocks = (given.rows + given.task_rows - 1) // given.task_rows
         first_row, first_token = task % row_blocks * given.task_rows, task // row_blocks * given.task_tokens
         rows = (given.rows - first_row).at_most(given.task_rows)
         tokens = (given.tokens - first_token).at_most(given.task_tokens)
-        with f.range(0, given.columns, unit.chunk) as column:
-            chunk, count = column // unit.chunk, (given.columns - column).at_most(unit.chunk)
-            padding = int8.GROUP if unit is INT8 else unit.per_word
-            words = (count + (padding - 1)) // padding * (padding // unit.per_word)
-            fill_panels(first_row, rows, chunk, count, words)
-            with f.range(0, tokens, TILE_TOKENS) as t, f.range(0, rows, panel_rows) as r:
-                token, row, live = first_token + t, first_row + r, (tokens - t).at_most(TILE_TOKENS)
-                x = given.x + chunk * given.x_chunk_stride + token * given.x_stride
-                upcoming = x + (r // panel_rows + TILE_TOKENS) * given.x_stride
-                tile = (sums + (t * given.task_rows + r * TILE_TOKENS) * 4).where(given.columns > unit.chunk, sums)
-                facts = given.facts + (chunk * given.tokens + token) * 8
-                panel, scales = panels + r * unit.chunk_bytes, row_scales + r * 4
-                out, is_last = given.out + token * given.out_stride + row * size, column + count + 1 > given.columns
-                with f.when(is_last), f.range(0, live) as i:
-                    for line in range(0, panel_rows * size, 64):
-                        (out + i * given.out_stride + line).prefetch(2)
-                operands = (panel, words, x, given.x_stride, live)
-                f.call(_tile(unit, vectors), *operands, tile, column, scales, facts, upcoming)
-                with f.when(is_last):
-                    addend = (given.addend + token * given.addend_stride + row * size).where(given.addend > 0, 0)
-                    finisher = _finisher(dtype, vectors)
-                    f.call(finisher, tile, live, rows - r, addend, given.addend_stride, out, given.out_stride)
+        for n, unit in enumerate(units):
+            with f.range(0, terms[n].columns, unit.chunk) as column:
+                add_chunk(n, column)
     return f.compile()
