@@ -18,16 +18,17 @@ import gguf
 import numpy as np
 import torch
 import torch.nn.functional as F
+from comfy.text_encoders.gpt_oss import LENS_TXT_OFFSET
 from torch import Tensor
 
 from comfy_nibble.benchmarks.load import cost, private_bytes, write_header
 from comfy_nibble.benchmarks.targets import at_least, at_most
-from comfy_nibble.kernels.formats import FORMATS
+from comfy_nibble.kernels.formats import FORMATS, Format
 from comfy_nibble.loaders.text.encoder import load_text_encoder
 from comfy_nibble.measure import layers as one_layer
 from comfy_nibble.measure import meters, peer
-from comfy_nibble.ops import ggml
-from comfy_nibble.ops.layers import Linear
+from comfy_nibble.ops import arranged, ggml
+from comfy_nibble.ops.layers import Linear, MoEExperts
 
 Shapes = dict[str, tuple[int, ...]]
 CPU, PROMPT_TOKENS, NEW_TOKENS = torch.device("cpu"), 77, 2
@@ -68,6 +69,25 @@ def gemma4_e2b() -> Shapes:
     return shapes
 
 
+def gpt_oss(layers: int = 24, vocabulary: int = 201_088) -> Shapes:
+    shapes = decoder(layers, vocabulary, 2880, 2880, (64, 8, 64), attn_sinks=64)
+    for n in range(layers):
+        for part in ("gate", "up", "down"):
+            shapes[f"blk.{n}.ffn_{part}_exps"] = (32, *shapes.pop(f"blk.{n}.ffn_{part}"))
+        shapes[f"blk.{n}.ffn_gate_inp"] = (32, 2880)
+    biased = {name: shape for name, shape in shapes.items() if name.startswith("blk.") and len(shape) > 1}
+    return shapes | {f"{name}.bias": shape[:-1] for name, shape in biased.items()}
+
+
+def stored_as(name: str, shape: tuple[int, ...]) -> tuple[str, Format]:
+    """A tensor's full name and its type. GPT-OSS's width fits no K-quant, and its experts come in MXFP4."""
+    if name.endswith(".bias"):
+        return name, FORMATS["F32"]
+    if len(shape) == 1 or name.endswith(("attn_rel_b", "ffn_gate_inp")):
+        return f"{name}.weight", FORMATS["F32"]
+    return f"{name}.weight", FORMATS["MXFP4" if len(shape) == 3 else "Q8_0" if shape[-1] % 256 else "Q4_K"]
+
+
 def add_vocabulary(writer: gguf.GGUFWriter, model: str, count: int) -> None:
     """Made-up words, each with two merges where the tokenizer has merges, as Gemma 4's has."""
     letters = "▁etaoinshrdlucmfwypvbgk"
@@ -78,7 +98,9 @@ def add_vocabulary(writer: gguf.GGUFWriter, model: str, count: int) -> None:
     writer.add_token_types([3, 3, 3, 2] + [1] * len(words))
     writer.add_eos_token_id(1)
     writer.add_bos_token_id(2)
-    if model == "gemma4":
+    if model == "gpt2":
+        writer.add_tokenizer_pre("gpt-4o")
+    if model in ("gemma4", "gpt2"):
         writer.add_token_merges([f"{word[:at]} {word[at:]}" for word in words for at in (1, 2) if at < len(word)])
 
 
@@ -89,14 +111,14 @@ def hollow(path: Path, architecture: str, shapes: Shapes, tokenizer: str | None)
     if tokenizer:
         add_vocabulary(writer, tokenizer, shapes["token_embd"][0])
     for name, shape in shapes.items():
-        fmt = FORMATS["Q4_K" if shape[-1] % 256 == 0 and len(shape) > 1 else "F32"]
+        name, fmt = stored_as(name, shape)
         size, kind = fmt.bytes_for(int(np.prod(shape))), gguf.GGMLQuantizationType[fmt.name]
-        writer.add_tensor_info(f"{name}.weight", shape, np.dtype("float32"), size, kind)
+        writer.add_tensor_info(name, shape, np.dtype("float32"), size, kind)
     write_header(writer)
 
 
 def loading(path: Path) -> None:
-    """Whole encoders in Q4_K, until the CLIP and its tokenizer are ready. The weights are a hole in the file."""
+    """Whole encoders, until the CLIP and its tokenizer are ready. The weights are a hole in the file."""
     cases = [
         ("UMT5-XXL", "t5encoder", t5(24, 256_384, True), "t5", "wan"),
         ("Gemma 3 4B, with a table 64 rows short", "gemma3", gemma3_4b(), "llama", "lumina2"),
@@ -108,6 +130,7 @@ def loading(path: Path) -> None:
             None,
             "hidream",
         ),
+        ("GPT-OSS 20B, with gate and up experts joined", "gpt-oss", gpt_oss(), "gpt2", "lens"),
     ]
     for label, architecture, shapes, tokenizer, clip_type in cases:
         hollow(path, architecture, shapes, tokenizer)
@@ -129,14 +152,17 @@ def settled_bytes() -> int:
     return private_bytes()
 
 
-def filled(path: Path, architecture: str, shapes: Shapes) -> Path:
+def filled(path: Path, architecture: str, shapes: Shapes, tokenizer: str | None = None) -> Path:
     writer = gguf.GGUFWriter(path, architecture)
+    if tokenizer:
+        add_vocabulary(writer, tokenizer, shapes["token_embd"][0])
     for name, shape in shapes.items():
-        if len(shape) == 1 or shape[1] % 256:
-            writer.add_tensor(f"{name}.weight", np.ones(shape, np.float32))
+        name, fmt = stored_as(name, shape)
+        if fmt.name == "F32":  # noise, so that a router uses all its experts
+            writer.add_tensor(name, (one_layer.noise(*shape) if "_inp" in name else torch.ones(shape)).numpy())
         else:
-            blocks = one_layer.random_weight(FORMATS["Q4_K"], shape[0], shape[1], CPU).blocks.numpy()
-            writer.add_tensor(f"{name}.weight", blocks, raw_dtype=gguf.GGMLQuantizationType.Q4_K)
+            blocks = one_layer.random_weight(fmt, int(np.prod(shape[:-1])), shape[-1], CPU).blocks
+            writer.add_tensor(name, blocks.view(*shape[:-1], -1).numpy(), raw_dtype=gguf.GGMLQuantizationType[fmt.name])
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -150,15 +176,23 @@ def multiplying(clip: Any, dense: bool) -> Any:
     The peer also decodes the whole token table for each look-up. It is not charged for that here.
     """
 
+    def decoding(x: Tensor, weight: Any) -> Tensor:
+        if arranged.is_arranged(weight):
+            return arranged.multiply(x, weight, decoding)
+        return F.linear(x, peer.decode(ggml.packed(weight), x.dtype))
+
     def product(layer: Any) -> Callable[[Tensor], Tensor]:
-        if dense:
-            return partial(F.linear, weight=layer.weight.dequantize())
-        return lambda x: F.linear(x, peer.decode(ggml.packed(layer.weight), x.dtype))
+        return partial(F.linear, weight=layer.weight.dequantize()) if dense else partial(decoding, weight=layer.weight)
+
+    def by_expert(bank: Any, x: Tensor, i: int) -> Tensor:
+        return decoding(x, bank.expert_weight(i))
 
     comfy.model_management.load_models_gpu([clip.patcher], force_full_load=True)
     for module in clip.patcher.model.modules():
         if isinstance(module, Linear):
             module.forward = product(module)  # type: ignore[method-assign, assignment]
+        elif isinstance(module, MoEExperts):
+            module.expert_linear = partial(by_expert, module)  # type: ignore[method-assign]
         elif hasattr(module, "logits"):
             module.logits = product(module.model.embed_tokens)  # each step has one token
     return clip
@@ -200,6 +234,20 @@ def generating(path: Path, layers: int = 3) -> None:
     )
 
 
+def routing(path: Path, tokens: int = LENS_TXT_OFFSET + PROMPT_TOKENS) -> None:
+    """Decoded, one layer's experts would take 3 GB, so there is no dense model here."""
+    options = {"gpt_oss_config": {"num_hidden_layers": 1, "vocab_size": 8192}, "selected_layers": [0]}
+    file = filled(path, "gpt-oss", gpt_oss(1, 8192), "gpt2")
+    load = partial(load_text_encoder, [file], "lens", None, model_options=options)
+    clips = {"auto": load("auto"), "exact": load("exact"), "peer": multiplying(load("exact"), False)}
+    prompt = {"gpt_oss": [[(100 + n, 1.0) for n in range(tokens)]]}
+    runs = {name: partial(clip.encode_from_tokens, prompt) for name, clip in clips.items()}
+    times = meters.seconds(runs, meters.default_device(), 3)
+    each = ", ".join(f"{name} {1000 * seconds:.0f} ms" for name, seconds in times.items())
+    print(f"Encode {tokens} tokens, 1 layer of GPT-OSS in MXFP4: {each}")
+    print(f"  auto is {times['peer'] / times['auto']:.2f}x the peer")
+
+
 def main() -> None:
     print(meters.describe(meters.default_device()))
     with tempfile.TemporaryDirectory() as folder, torch.inference_mode():
@@ -207,6 +255,7 @@ def main() -> None:
         meters.warm_heap()
         encoding(Path(folder, "t5.gguf"))
         generating(Path(folder, "qwen3.gguf"))
+        routing(Path(folder, "gpt-oss.gguf"))
 
 
 if __name__ == "__main__":
