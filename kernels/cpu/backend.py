@@ -1,6 +1,8 @@
 """Chooses a CPU kernel by shape and type, and hands it addresses. The operands have been checked by `routes`."""
 
+import ctypes
 import math
+import mmap
 from functools import lru_cache
 from itertools import chain
 from typing import NamedTuple
@@ -29,6 +31,14 @@ def _ceil(a: int, b: int) -> int:
     return -(-a // b)
 
 
+def _in_large_pages(result: Tensor) -> Tensor:
+    """A large result comes fresh from Linux, and faulting in its small pages takes ten times as long as writing it."""
+    if result.nbytes > _CACHE_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
+        start = result.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(result.nbytes), mmap.MADV_HUGEPAGE)
+    return result
+
+
 def has_fast(device: torch.device, dtype: torch.dtype) -> bool:
     return _HAS_VNNI and not (_HAS_AMX and dtype is torch.bfloat16)
 
@@ -37,7 +47,12 @@ def decode_into(weight: Packed, out: Tensor) -> None:
     fmt, data, scale = weight
     streamed = out.nbytes > _CACHE_BYTES and out.data_ptr() % 64 == 0
     kernel = rows.decode(fmt, _NAMES[out.dtype], scale is not None, streamed)
-    arguments = (data.data_ptr(), out.data_ptr(), out.numel(), 0 if scale is None else scale.data_ptr())
+    arguments = (
+        data.data_ptr(),
+        _in_large_pages(out).data_ptr(),
+        out.numel(),
+        0 if scale is None else scale.data_ptr(),
+    )
     jobs.run(kernel, _ceil(out.numel(), rows.TASK_WEIGHTS), arguments)
 
 
@@ -142,7 +157,7 @@ def linear(x: Tensor, weight: Packed, bias: Tensor | None, fast: bool, *factors:
         return result
     if (unit := _exact_unit(dtype, columns)) is None:
         return portable.linear_in_tiles(decode_into, x, weight, bias)
-    x, out = x.view(tokens, columns), result.view(tokens, -1)
+    x, out = x.view(tokens, columns), _in_large_pages(result).view(tokens, -1)
     if fast and has_fast(x.device, dtype) and tokens >= MIN_INT8_TOKENS[dtype] and columns >= int8.GROUP:
         unit, slab = gemm.INT8, gemm.INT8.max_task_tokens
     else:
