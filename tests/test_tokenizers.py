@@ -32,6 +32,13 @@ def header(path):
     return gguf_file.read(MappedFile(path))
 
 
+def written(writer, path):
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    return header(path)
+
+
 def by_sentencepiece(file):
     tokenizer = SPieceTokenizer(tokenizers.rebuilt(file, "spiece_model"), add_bos=False, add_eos=False)
     return lambda text: tokenizer(text)["input_ids"]
@@ -63,6 +70,27 @@ def by_tekken(file):
 )
 def test_sentencepiece_survives_the_converter(name, original):
     blob = tokenizers.rebuilt(header(text_models.path(name)), "spiece_model")
+    assert_same_pieces(blob, original)
+
+
+def test_user_defined_pieces_that_the_converter_took_for_ordinary_ones(tmp_path):
+    """It does so when tokenizer_config.json has no `added_tokens_decoder`, which transformers 5 no longer writes."""
+    original = sentencepiece.SentencePieceProcessor(str(text_models.folder() / "gemma.spiece"))
+    numbers, kinds = (
+        range(original.get_piece_size()),
+        {2: original.is_unknown, 3: original.is_control, 6: original.is_byte},
+    )
+    writer = gguf.GGUFWriter(path := tmp_path / "vocabulary.gguf", "gemma3")
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list([original.id_to_piece(n) for n in numbers])
+    writer.add_token_scores([original.get_score(n) for n in numbers])
+    writer.add_token_types([next((kind for kind, has in kinds.items() if has(n)), 1) for n in numbers])
+    writer.add_bos_token_id(original.bos_id())
+    writer.add_add_space_prefix(False)
+    assert_same_pieces(tokenizers.rebuilt(written(writer, path), "spiece_model"), "gemma")
+
+
+def assert_same_pieces(blob, original):
     ends = {"add_bos": original == "gemma", "add_eos": original != "gemma"}
     ours = SPieceTokenizer(blob, **ends).tokenizer
     theirs = sentencepiece.SentencePieceProcessor(str(text_models.folder() / f"{original}.spiece"), **ends)
@@ -94,13 +122,11 @@ def test_byte_level_tokenizers_agree_with_llama_tokenize(tmp_path, pre, build):
     writer.add_token_list(tokens)
     writer.add_token_types([3] * 3 + [1] * 30_000)
     writer.add_token_merges(merges)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.close()
+    file = written(writer, path)
     text = " ".join(TEXTS) + "end"
     command = [text_models.program("llama-tokenize"), "-m", path, "--stdin", "--ids", "--no-bos", "--no-escape"]
     expected = subprocess.run([*command, "--log-disable"], input=text.encode(), capture_output=True, check=True).stdout
-    assert build(header(path))(text) == json.loads(expected)
+    assert build(file)(text) == json.loads(expected)
 
 
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.float16, torch.float32])

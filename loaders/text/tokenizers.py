@@ -70,10 +70,15 @@ def _pieces(tokens: list[str], scores: list[float], types: list[int]) -> bytes:
 
 def sentencepiece(file: ModelFile) -> bytes:
     unigram = _value(file, "model") == "t5"
-    tokens, types = _value(file, "tokens"), _value(file, "token_type")
+    tokens, scores, types = (_value(file, name) for name in ("tokens", "scores", "token_type"))
     tags = {46: "bos", 47: "eos", 48: "padding"}
     named = {tag: n for tag, name in tags.items() if 0 <= (n := _value(file, f"{name}_token_id", -1)) < len(tokens)}
     unknown = tokens.index("<unk>") if "<unk>" in tokens else types.index(UNKNOWN)
+    if not unigram and -1 in scores:
+        # The converter knows user-defined pieces only if tokenizer_config.json lists them. They score 0, and of the
+        # merges, which score 0, -1, -2 and so on, only the first does.
+        for number in {n for n, score in enumerate(scores) if score == 0} - {scores.index(-1) - 1}:
+            types[number] = USER_DEFINED if types[number] == NORMAL else types[number]
     for number in [n for n, kind in enumerate(types) if kind != NORMAL]:
         if types[number] == UNKNOWN:  # there may be only one
             types[number] = UNUSED
@@ -90,7 +95,7 @@ def sentencepiece(file: ModelFile) -> bytes:
         + _field(3, _value(file, "add_space_prefix", True))
         + _field(4, _value(file, "remove_extra_whitespaces", False))
     )
-    return _pieces(tokens, _value(file, "scores"), types) + _field(2, trainer) + _field(3, normalizer)
+    return _pieces(tokens, scores, types) + _field(2, trainer) + _field(3, normalizer)
 
 
 # ---- Mistral's JSON
