@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import comfy.model_management
@@ -31,15 +32,24 @@ def is_linear(module: Module) -> bool:
     return type(module).__name__ == "Linear" and hasattr(module, "comfy_cast_weights") and module.weight is not None
 
 
+def _weight_of(layer: Any) -> Any:
+    return layer.home if isinstance(layer, Stored) else layer.weight
+
+
+def _as_it_is(layer: Any) -> Tensor | dict[str, Tensor]:
+    weight = _weight_of(layer)
+    is_native = hasattr(weight, "_layout_cls") and not ggml.is_ggml(weight)
+    found: Tensor | dict[str, Tensor] = dict(layers.Mixed.Linear.state_dict(layer)) if is_native else weight
+    return found
+
+
 def _linear(source: Any, key: str, replace: Replace) -> Module:
     dtype = getattr(source, "weight_comfy_model_dtype", None) or source.weight.dtype
     layer = layers.Linear(source.in_features, source.out_features, source.bias is not None, dtype=dtype)
     layer._full_precision_mm = getattr(source, "_full_precision_mm", False)
-    weight = source.home if isinstance(source, Stored) else source.weight
-    new = replace(key, weight)
-    if new is None and hasattr(weight, "_layout_cls") and not ggml.is_ggml(weight):
-        new = layers.Mixed.Linear.state_dict(source)
-    tensors = new if isinstance(new, dict) else {"weight": weight if new is None else new}
+    if (new := replace(key, _weight_of(source))) is None:
+        new = _as_it_is(source)
+    tensors = new if isinstance(new, dict) else {"weight": new}
     layer.load_state_dict(tensors | ({} if source.bias is None else {"bias": source.bias.cpu()}), strict=False)
     return layer
 
@@ -48,10 +58,8 @@ def _copy(model: Module, replace: Replace) -> Any:
     """Stored bytes never change, so the copy shares them. The rest is copied, since ComfyUI patches it in place."""
     config = getattr(model, "model_config", None)  # it answers to any attribute, so it cannot be copied
     memo: dict[int, Any] = {id(config): config}
-    for module in model.modules():
-        memo |= {
-            id(vars(module)[name]): None for name in RESIDUE if not isinstance(vars(module).get(name), bool | None)
-        }
+    for module in model.modules():  # not numbers: all zeros are one object
+        memo |= {id(vars(module)[name]): None for name in RESIDUE if not isinstance(vars(module).get(name), int | None)}
     for layer in stored_layers(model).values():
         memo[id(layer.weight)] = weights.parameter(weights.moved(layer.home, layer.home.device))
     for name, module in model.named_modules():
@@ -64,13 +72,32 @@ def _copy(model: Module, replace: Replace) -> Any:
     return copied
 
 
-def _fresh(template: Module, devices: tuple[torch.device, ...], compute: str, disable_dynamic: bool = False) -> Any:
+@dataclass(frozen=True)
+class Rebuilt:
+    """A model that no file holds: the Linear layers of `template`, in the model that `first_init` loads."""
+
+    template: Module
+    devices: tuple[torch.device, ...]
+    compute: str
+    first_init: Any  # the `cached_patcher_init` of the loader
+
+    @staticmethod
+    def of(patcher: Any) -> "Rebuilt | None":
+        factory, arguments = (patcher.cached_patcher_init or (None, [None]))[:2]
+        return arguments[0] if factory is _fresh else None
+
+    def linears(self) -> dict[str, Any]:
+        """As a `Replace` returns them."""
+        return {f"{name}.weight": _as_it_is(layer) for name, layer in self.template.named_modules() if is_linear(layer)}
+
+
+def _fresh(model: Rebuilt, disable_dynamic: bool = False) -> Any:
     kind = comfy.model_patcher.ModelPatcher if disable_dynamic else comfy.model_patcher.CoreModelPatcher
-    patcher = kind(_copy(template, lambda *_: None), *devices)
+    patcher = kind(_copy(model.template, lambda *_: None), *model.devices)
     for layer in stored_layers(patcher.model).values():
         layer.shares_weight = True
-    adopt(patcher, compute)
-    patcher.cached_patcher_init = _fresh, (template, devices, compute)
+    adopt(patcher, model.compute)
+    patcher.cached_patcher_init = _fresh, (model,)
     return patcher
 
 
@@ -91,7 +118,8 @@ def rebuilt(patcher: Any, replace: Replace, compute: str = "auto", error_share: 
     template = _copy(patcher.model, replace)
     if error_share is not None:
         template.nibble_error_share = error_share
-    fresh = _fresh(template, devices, compute, not patcher.is_dynamic())
+    first_init = earlier.first_init if (earlier := Rebuilt.of(patcher)) else patcher.cached_patcher_init
+    fresh = _fresh(Rebuilt(template, devices, compute, first_init), not patcher.is_dynamic())
     clone = clone_onto(patcher, fresh)
     adopt(clone, compute)
     return clone

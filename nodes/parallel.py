@@ -15,7 +15,9 @@ class Parallel(io.ComfyNode):
             description="Runs one model on several GPUs, with any sampler. Each takes a part of the picture or video.",
             search_aliases=["multi gpu", "fsdp", "ulysses", "sequence parallel", "shard"],
             inputs=[
-                io.Model.Input("model", tooltip="From a Nibble loader. LoRAs may come before or after this node."),
+                io.Model.Input(
+                    "model", tooltip="From a loader or Quantize Model. LoRAs may come before or after this node."
+                ),
                 io.String.Input(
                     "devices", default="all", tooltip="all: every GPU of this machine. Or a list: cuda:0,cuda:1"
                 ),

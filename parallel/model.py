@@ -6,6 +6,7 @@ import logging
 import math
 import os
 import tempfile
+import weakref
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ from comfy_nibble.quantize.calibration.sampling import RECORDER
 KEY = "nibble_parallel"
 WEIGHTS = ("auto", "replicated", "sharded")
 ROOM_FOR_WEIGHTS = 0.7  # of a GPU's memory; activations need the rest
+_reloaded: weakref.WeakKeyDictionary[Any, dict[int, Any]] = weakref.WeakKeyDictionary()  # by model and number of shards
 
 
 def _only_shards_fit(patcher: Any, devices: Devices) -> bool:
@@ -56,6 +58,22 @@ def _attach(patcher: Any, devices: Devices, splits: bool) -> None:
     patcher.set_attachments(RECORDER, recording.Leader)
 
 
+def _on_own_model(patcher: Any, origin: source.Source) -> Any:
+    """Other nodes share the layers of this patcher. The new model is kept, or each new LoRA would load it again."""
+    known = {} if origin.checkpoint else _reloaded.setdefault(patcher.model, {})
+    if not (fresh := known.get(origin.ranks)):
+        fresh = source.load(origin, not patcher.is_dynamic())
+        source.require_same_rest(patcher, fresh, origin)
+        known[origin.ranks] = fresh
+    clone = live.clone_onto(patcher, fresh)
+    for own, needed in ((clone.callbacks, fresh.callbacks), (clone.wrappers, fresh.wrappers)):  # as `adopt` added them
+        own.update({kind: by_key | own.get(kind, {}) for kind, by_key in needed.items()})
+    clone.size = fresh.size
+    clone = clone.clone()  # on which those callbacks act
+    clone.parent = fresh  # through which ComfyUI finds the model once the clone is gone
+    return clone
+
+
 def parallel(patcher: Any, devices: str = "all", weights: str = "auto", checkpoint: Path | None = None) -> Any:
     """The workers start at the first step. `checkpoint`, from `save_checkpoint`, replaces the model's weights."""
     if weights not in WEIGHTS:
@@ -67,7 +85,10 @@ def parallel(patcher: Any, devices: str = "all", weights: str = "auto", checkpoi
         logging.info("Nibble: there is one device, %s, so the Parallel node changes nothing.", ranks[0])
         return patcher
     foreign.refuse_rivals(patcher)
-    origin, sharded, splits = source.source_of(patcher), _wants_shards(patcher, ranks, weights), families.blocks_of(net)
+    origin, given = source.source_of(patcher), patcher
+    if not source.is_as_loaded(patcher):
+        patcher = _on_own_model(patcher, origin)
+    sharded, splits = _wants_shards(patcher, ranks, weights), families.blocks_of(net)
     if not splits:
         limit = f"A {type(net).__name__} model cannot be split by sequence"
         if weights == "replicated":
@@ -77,14 +98,13 @@ def parallel(patcher: Any, devices: str = "all", weights: str = "auto", checkpoi
             )
         logging.warning("Nibble: %s, so it runs on %s%s.", limit, ranks[0], ", with sharded weights" * sharded)
         if not sharded:
-            return patcher
+            return given
     if sharded or is_sharded(patcher.model):
         folder = Path(checkpoint).absolute() if checkpoint else origin.checkpoint
         if folder and not sharded:
             raise NibbleError("This model's weights come from a checkpoint, so they must stay sharded.")
         origin = dataclasses.replace(origin, ranks=len(ranks) * sharded, checkpoint=folder)
-        # A fresh model, since other nodes share this one's layers.
-        patcher = live.clone_onto(patcher, source.load(origin, not patcher.is_dynamic()))
+        patcher = _on_own_model(given, origin)
     else:
         patcher = patcher.clone()
     _attach(patcher, ranks, bool(splits))

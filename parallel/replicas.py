@@ -48,7 +48,7 @@ class Replicas:
         self.on_device: Any = None  # the patcher that was last loaded, and the memory that was kept free
 
     def load(self, key: int, description: dict[str, Any]) -> None:
-        patcher = source.load(source.from_json(description, self.folder))
+        patcher = source.load(source.from_json(description, wire.receive(0), self.folder))
         self.held[key] = Replica(patcher, patcher)
 
     def patch(self, key: int) -> None:

@@ -39,7 +39,7 @@ def _as_in_one_process(forward: Callable[[Tensor], Tensor], share: float, x: Ten
     rows = x.flatten(0, -2)
     if (missing := min(round(len(rows) / share), MANY_ROWS) - len(rows)) <= 0:
         return forward(x)
-    return forward(torch.nn.functional.pad(rows, (0, 0, 0, missing)))[: len(rows)].unflatten(0, x.shape[:-1])
+    return forward(torch.nn.functional.pad(rows, (0, 0, 0, missing)))[: len(rows)].view(*x.shape[:-1], -1)
 
 
 class _Split:

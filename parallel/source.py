@@ -1,4 +1,7 @@
-"""Where a MODEL came from, so that every rank can load it for itself. No weight crosses the wire."""
+"""Where a MODEL came from, so that every rank can load it for itself.
+
+The only weights that cross the wire are those that were quantized in the workflow, which no file holds.
+"""
 
 import dataclasses
 import functools
@@ -7,11 +10,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import comfy.sd
+
 from comfy_nibble.errors import ModelFileError, NibbleError
 from comfy_nibble.loaders import checkpoint as pipelines
-from comfy_nibble.loaders.files import open_model_file
+from comfy_nibble.loaders import live
+from comfy_nibble.loaders.files import CONTAINERS, fingerprint, open_model_file
 from comfy_nibble.loaders.host import reload_same, require_same
 from comfy_nibble.loaders.model import load_model
+from comfy_nibble.ops.compute import share_of
 from comfy_nibble.parallel import shards, wire
 from comfy_nibble.quantize import digests
 
@@ -26,27 +33,74 @@ class Source:
     reload: Callable[..., Any]
     ranks: int = 0  # to shard over; 0 for none
     checkpoint: Path | None = None  # whose values replace the files'
+    linears: dict[str, Any] | None = None  # weights that replace the files', as `live.rebuilt` takes them
+    error_share: float = 1.0  # of those
 
 
-def source_of(patcher: Any) -> Source:
-    init: Any = patcher.cached_patcher_init or (None, None)
-    factory, arguments = init[:2]
+def _of_comfyuis(factory: Any, arguments: Any, dtype: Any) -> Source:
+    """Our loader reads the same file, so that the ranks share one mapping of it, and can shard it."""
+    path, is_bare = Path(arguments[0]), factory is comfy.sd.load_diffusion_model
+    options = arguments[1 if is_bare else 6]
+    if path.suffix.lower() not in CONTAINERS:
+        raise ModelFileError(path, "is not a safetensors file, which Parallel needs. Save the model as one.")
+    is_rounded = dtype.itemsize == 1 and all(t.dtype != dtype for t in open_model_file(path).tensors.values())
+    if is_rounded or options.keys() - {"dtype"}:
+        raise NibbleError(
+            f"Parallel cannot repeat how {path.name} was converted on loading. Set weight_dtype to default, or use "
+            "Load Diffusion Model (Nibble), whose `quantize` input makes FP8."
+        )
+    bare = functools.partial(load_model, path, "exact", options)
+    reload = bare if is_bare else functools.partial(pipelines._patcher, path, "exact", None, "model")
+    return Source({path: fingerprint(path)}, "exact", dtype, reload)
+
+
+def _of_loader(init: Any, dtype: Any) -> Source:
+    factory, arguments = init[:2] if init else (None, [])
     if factory is load:
         source: Source = arguments[0]
         return source
     if factory is reload_same and getattr(arguments[0], "func", None) in _LOADERS:
         reload, files = arguments
-        return Source(files, reload.args[1], patcher.model.get_dtype(), reload)
+        return Source(files, reload.args[1], dtype, reload)
+    if factory in (comfy.sd.load_diffusion_model, comfy.sd.load_checkpoint_guess_config):
+        return _of_comfyuis(factory, arguments, dtype)
     raise NibbleError(
-        "Each rank reads the model from its file, so Parallel needs a model from Load Diffusion Model (Nibble) or "
-        "Load Checkpoint (Nibble). To run a model that was quantized in the workflow, use the loader's `quantize` "
-        "input, or save the model and load that file."
+        "Each rank reads the model from its file, and this model's loader does not say which that is. Load it with "
+        "Load Diffusion Model (Nibble), or save it and load that file."
     )
+
+
+def source_of(patcher: Any) -> Source:
+    init, dtype = patcher.cached_patcher_init, patcher.model.get_dtype()
+    if not (made := live.Rebuilt.of(patcher)):
+        return _of_loader(init, dtype)
+    if (first := _of_loader(made.first_init, dtype)).checkpoint:
+        raise NibbleError("A model that was restored from a checkpoint cannot be quantized. Quantize it before saving.")
+    share = share_of(patcher.model)
+    return dataclasses.replace(first, ranks=0, compute=made.compute, linears=made.linears(), error_share=share)
+
+
+def is_as_loaded(patcher: Any) -> bool:
+    """Whether `load` would give the very model that the patcher has."""
+    return patcher.cached_patcher_init[0] in (load, reload_same)
+
+
+def require_same_rest(patcher: Any, fresh: Any, source: Source) -> None:
+    """ComfyUI's loaders take no fingerprint. The quantized weights must not meet the norms of a newer file."""
+    if made := live.Rebuilt.of(patcher):
+        found = dict(fresh.model.named_parameters())
+        for name, old in made.template.named_parameters():
+            new = found.get(name)
+            if new is None or (old.ndim == 1 and old.dtype == new.dtype and not old.cpu().equal(new.cpu())):
+                raise ModelFileError(next(iter(source.files)), "was replaced after it was loaded. Load it again.")
 
 
 def load(source: Source, disable_dynamic: bool = False) -> Any:
     """A fresh patcher. A sharded model is never streamed as well."""
     patcher = reload_same(source.reload, source.files, disable_dynamic or bool(source.ranks))
+    source = dataclasses.replace(source, dtype=patcher.model.get_dtype())
+    if linears := source.linears:
+        patcher = live.rebuilt(patcher, lambda key, _: linears[key], source.compute, source.error_share)
     if source.ranks:
         if source.checkpoint:
             from comfy_nibble.parallel import checkpoint
@@ -70,6 +124,7 @@ def as_json(source: Source, for_other_machines: bool, waiting: Callable[[], obje
         ],
         "compute": source.compute,
         "dtype": str(source.dtype),
+        "error_share": source.error_share,
         "ranks": source.ranks,
         "checkpoint": source.checkpoint and str(source.checkpoint),
     }
@@ -86,7 +141,7 @@ def _find(folder: Path, name: str, digest: str) -> Path:
     raise ModelFileError(Path(name), f"{problem}. Copy it there from the machine that runs ComfyUI.")
 
 
-def from_json(data: dict[str, Any], models: Path | None) -> Source:
+def from_json(data: dict[str, Any], linears: dict[str, Any] | None, models: Path | None) -> Source:
     """A rank on another machine opens nothing outside `models`."""
     if models:
         paths, files = [_find(models, name, digest) for *_, name, digest in data["files"]], {}
@@ -96,7 +151,7 @@ def from_json(data: dict[str, Any], models: Path | None) -> Source:
     dtype, add_on = wire.DTYPES[data["dtype"]], paths[1] if len(paths) > 1 else None
     reload = functools.partial(load_model, paths[0], data["compute"], {"dtype": dtype}, add_on=add_on)
     checkpoint = data["checkpoint"] and local_folder(data["checkpoint"], models)
-    return Source(files, data["compute"], dtype, reload, data["ranks"], checkpoint)
+    return Source(files, data["compute"], dtype, reload, data["ranks"], checkpoint, linears, data["error_share"])
 
 
 def local_folder(name: str, models: Path | None) -> Path:

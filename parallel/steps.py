@@ -36,16 +36,17 @@ class Shared:
 
 
 def share(patcher: Any, devices: Devices) -> tuple[pool.Pool, Shared]:
-    origin, model = source.source_of(patcher), patcher.model
+    model = patcher.model
     if str(patcher.load_device) != devices[0]:
         raise NibbleError(f"The model moved to {patcher.load_device} after the Parallel node. Select its device first.")
     ranks = pool.on(devices)
     if model not in ranks.models:
+        origin = source.source_of(patcher)
         description = source.as_json(origin, REMOTE in devices, ranks.check)
         key = next(_keys)
         forget = weakref.finalize(model, ranks.notify, "forget", key)
         with ranks.call("load", key, description):
-            pass
+            wire.send(wire.pack(origin.linears, "the model"))
         ranks.models[model], model.nibble_on_unload = Shared(key, forget), _on_unload
     shared: Shared = ranks.models[model]
     if is_sharded(model) and not shared.shards:

@@ -3,7 +3,6 @@
 Splits are uneven, since padding would change the softmax.
 """
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -32,10 +31,10 @@ def _exchange(pieces: Sequence[Sequence[Tensor]], shapes: Sequence[Sequence[int]
     sent = sent.to(group.medium(like.device))
     received = sent.new_empty(sum(incoming))
     group.vote()
-    sizes = ([count * like.itemsize for count in counts] for counts in (incoming, outgoing))
+    incoming_bytes, outgoing_bytes = ([count * like.itemsize for count in counts] for counts in (incoming, outgoing))
+    into, out_of = received.view(torch.uint8), sent.view(torch.uint8)
     with group.committed():  # NCCL allocates its buffers at the first one
-        trade = functools.partial(dist.all_to_all_single, received.view(torch.uint8), sent.view(torch.uint8), *sizes)
-        group.run(trade, sent.device)
+        group.run(lambda: dist.all_to_all_single(into, out_of, incoming_bytes, outgoing_bytes), sent.device)
     return [part.view(shape) for part, shape in zip(received.to(like.device).split(incoming), shapes, strict=True)]
 
 

@@ -1,6 +1,7 @@
 """The Parallel node on CPU ranks, over loopback. Workers are slow to start, so the tests of a pool share it."""
 
 import contextlib
+import functools
 import gc
 import json
 import logging
@@ -18,10 +19,12 @@ from unittest import mock
 
 import comfy.model_management as host
 import comfy.sample
+import comfy.sd
 import psutil
 import pytest
 import torch
 import torch.distributed as dist
+from safetensors.torch import save_file
 from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 
 from comfy_nibble.commands.comfyui import PACK
@@ -37,7 +40,9 @@ from comfy_nibble.ops.weights import file_of
 from comfy_nibble.parallel import devices, line, pool, recording, settings, source, steps, wire
 from comfy_nibble.parallel.model import parallel, save_checkpoint
 from comfy_nibble.parallel.shards import is_sharded
+from comfy_nibble.quantize import live
 from comfy_nibble.quantize.calibration.sampling import Run, calibrate
+from comfy_nibble.quantize.presets import preset_named
 from comfy_nibble.tests import fake_gpu, gguf_files, host_models, ranks, tiny_models
 from comfy_nibble.tests.host_models import as_in_a_node, assert_differ, assert_same, flux, lora, patched  # noqa: F401
 from comfy_nibble.tests.ranks import in_a_block
@@ -67,11 +72,13 @@ def files(tmp_path_factory):
     folder = tmp_path_factory.mktemp("parallel")
 
     def path(family, kind="GGML", seed=0):
-        file = folder / f"{family}{seed}.{'gguf' if kind == 'GGML' else 'safetensors'}"
+        file = folder / (f"{family}{seed}.gguf" if kind == "GGML" else f"{family}{seed}-{kind}.safetensors")
         if not file.exists():
             weights = tiny_models.state_dict(family, seed, **SIZES[family])
             if kind == "GGML":
                 gguf_files.write(file, weights, "Q4_0")
+            elif kind == "dense":  # under a checkpoint's names, which each loader takes
+                save_file({f"model.diffusion_model.{name}": weight for name, weight in weights.items()}, file)
             else:
                 host_models.write_native(file, weights, "float8_e4m3fn")
         return file
@@ -110,6 +117,10 @@ def expected(files):
     return result
 
 
+def quantized(model, preset):
+    return live.quantized(model, preset_named(preset), compute="exact")[0]
+
+
 def listeners(parent):
     processes = [parent, *parent.children(recursive=True)]
     return {c.laddr.ip for process in processes for c in process.net_connections() if c.status == "LISTEN"}
@@ -139,9 +150,15 @@ def test_bad_devices_are_refused(files, devices, message):
         parallel(files.load("flux"), devices)
 
 
-def test_a_model_with_no_file_is_refused():
+def test_a_model_that_no_file_gives_is_refused(files, tmp_path):
     with pytest.raises(NibbleError, match=r"Load Diffusion Model \(Nibble\)"):
         parallel(tiny_models.load_dense(host_models.flux_weights()), TWO)
+    with pytest.raises(NibbleError, match="weight_dtype"):
+        parallel(comfy.sd.load_diffusion_model(str(files.path("flux", "dense")), {"dtype": torch.float8_e4m3fn}), TWO)
+    model = quantized(comfy.sd.load_diffusion_model(shutil.copy(files.path("flux", "dense"), tmp_path)), "Q8_0")
+    os.replace(shutil.copy(files.path("flux", "dense", 1), tmp_path), tmp_path / files.path("flux", "dense").name)
+    with pytest.raises(NibbleError, match="was replaced"):
+        parallel(model, TWO)
 
 
 @pytest.mark.parametrize(("memory", "sharded"), [(1.5, False), (1.3, True), (0.7, False)])
@@ -252,8 +269,15 @@ class OnAnyPool:
     def test_a_rank_with_few_tokens_takes_the_route_of_one_process(self, files):
         """The text has 22 rows at cfg 2. That is enough for `fast`, and a rank's share is not."""
         assert max(*cpu_backend.MIN_INT8_TOKENS.values(), gpu_int8.TILE) <= routes.MANY_ROWS
-        model = patched(load_model(files.path("flux"), "fast"), LORAS["flux"])
-        assert_same(sample(parallel(model, self.devices)), sample(model), 1e-3)  # the other route is 1e-2 away
+        model, taken = patched(load_model(files.path("flux"), "fast"), LORAS["flux"]), []
+
+        def linear(x, weight, bias=None, fast=False, *rest, run=routes.linear, **more):
+            taken.append((weight.shape, fast and min(x[..., 0].numel(), routes.MANY_ROWS)))
+            return run(x, weight, bias, fast, *rest, **more)
+
+        with mock.patch.object(routes, "linear", linear):
+            assert_same(sample(parallel(model, self.devices)), sample(model), 0.03)  # 8 bits magnify any difference
+        assert taken == taken[len(taken) // 2 :] * 2 and any(rows == 22 for _, rows in taken)
 
     @pytest.mark.parametrize("case", ranks.CASES)
     def test_each_family_agrees_and_shares_its_tokens_out(self, files, case):
@@ -365,6 +389,27 @@ class TestTwoRanks(OnAnyPool):
         assert_same(sample(parallel(weaker, TWO)), sample(weaker))
         assert_same(sample(parallel(plain, TWO)), expected())
         assert workers() == before
+
+    @pytest.mark.parametrize(
+        ("loader", "presets", "weights"),
+        [
+            (comfy.sd.load_diffusion_model, [], "replicated"),
+            (lambda path: comfy.sd.load_checkpoint_guess_config(path, False, False)[0], [], "sharded"),
+            (comfy.sd.load_diffusion_model, ["Q4_K_M"], "sharded"),
+            (load_model, ["Q8_0", "fp8_e4m3"], "replicated"),
+        ],
+    )
+    def test_comfyuis_loaders_and_quantize_model(self, files, loader, presets, weights):
+        plain = functools.reduce(quantized, presets, loader(str(files.path("flux", "dense"))))
+        with_lora = patched(plain, LORAS["flux"])
+        first, second = parallel(plain, TWO, weights), parallel(with_lora, TWO, weights)
+        assert_same(sample(first), sample(plain))
+        assert_same(sample(second), sample(with_lora))
+        assert first.model is second.model  # so a new LoRA before the node loads nothing
+
+    def test_a_sharded_model_is_quantized_after_the_node(self, files):
+        plain = files.load("flux", "dense")
+        assert_same(sample(quantized(parallel(plain, TWO, "sharded"), "Q4_0")), sample(quantized(plain, "Q4_0")))
 
     def test_a_model_that_cannot_be_split_says_so_and_is_sharded(self, files, expected, caplog):
         model = files.load("sd3")
