@@ -1,6 +1,7 @@
 """A worker's life: take the set-up, join the group, run commands, and end when the line does."""
 
 import contextlib
+import gc
 import os
 import queue
 import sys
@@ -55,6 +56,7 @@ def _join(line: Line, inbox: queue.SimpleQueue[Any], models: Path | None) -> Any
 
     from comfy_nibble.parallel import group, replicas
 
+    gc.freeze()  # or each full collection walks all that was imported, while the other ranks wait
     torch.set_num_threads(setup["threads"] or max(torch.get_num_threads() // neighbours, 1))
     store = group.store_at(*setup["store"])
     group.interface_of(address)  # whatever can fail comes first: once rank 0 joins, it waits
