@@ -134,12 +134,12 @@ def per_step(run: Callable[[int], Cost], steps: int = STEPS) -> Cost:
 
 
 def in_server(call: Any, base: Path, name: str) -> Rows:
-    def measured(end: Node, *before: Node, prepare: Callable[[], object] = lambda: None) -> Cost:
-        """By the server's clock, with only the node's inputs and `before` in its cache."""
+    def measured(end: Node, *before: Node, prepare: Callable[[], object] = lambda: None, alone: bool = False) -> Cost:
+        """By the server's clock, with only `before` in its cache, and the node's inputs unless that is `alone`."""
         server.outputs(call, workflow(RUN["positive"]))
         call("/trim")
         prepare()
-        inputs = [value for value in end["inputs"].values() if isinstance(value, dict)]
+        inputs = [value for value in end["inputs"].values() if isinstance(value, dict) and not alone]
         server.outputs(call, workflow(RUN["positive"], *before, *inputs))
         call("/trim")
         status: dict[str, Any] = {}
@@ -206,14 +206,23 @@ def in_server(call: Any, base: Path, name: str) -> Rows:
     for label, more in {"calibrated": {}, "calibrated, to a size": {"recipe": recipe}}.items():
         yield f"QuantizeFile {label}", queued(converted(bf16, "Q4_K_M", calibration=calibration, **more), prepare=saved)
     yield "Compare", queued(node("NibbleCompare", reference=dense, model=ours, **RUN))
+    spread = partial(node, "NibbleParallel", devices="cpu,cpu", weights="replicated")
+    running = sampled(spread(model=load(model_name="first.gguf", compute="exact")))
+    for label, model in {
+        "dense": dense,
+        "QuantizeModel": node("NibbleQuantizeModel", model=dense, preset="Q4_K_M"),
+    }.items():
+        yield f"Parallel picture, {label}", queued(sampled(spread(model=model)), model, running, alone=True)
     for weights in ("replicated", "sharded"):
-        spread = partial(node, "NibbleParallel", devices="cpu,cpu", weights=weights)
-        model, other = spread(model=ours), spread(model=load(model_name="first.gguf", compute="exact"))
+        spread = partial(spread, weights=weights)
+        model = spread(model=ours)
         yield f"Parallel, {weights}", queued(model)
         if weights == "replicated":
             yield "start the workers", queued(sampled(model), prepare=partial(call, "/stop_workers"))
-        yield f"first picture, {weights}", queued(sampled(model), sampled(other))
+        yield f"first picture, {weights}", queued(sampled(model), running)
         yield from sampling(weights, model)
+        weak, strong = (sampled(spread(model=with_lora(ours, strength))) for strength in (0.5, 1))
+        yield f"new strength before it, {weights}", queued(weak, strong, alone=True)
 
 
 def in_python(base: Path, name: str) -> Rows:
