@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 # Raise this with any change, here or in the presets, plans or encoders, that alters an output: it keys the cache.
-RECIPE_VERSION = 1
+RECIPE_VERSION = 2
 
 IN_A_BLOCK = re.compile(r"(^|\.)\d+\.([^.]+\.)*[^.\d][^.]*\.(\d+\.)*weight$|(blocks?|layers?)[._]?\d+\.")
 # For a model without numbered blocks. In the others, all that is outside the blocks is an input or output layer.

@@ -83,6 +83,14 @@ def test_the_weighted_error_is_below_libggmls_with_the_same_importance(name, spr
 
 
 @each_block_type
+def test_one_all_important_column_is_hit_as_well_as_libggml_hits_it(name, route):
+    """As in T5's feed-forward layers. With units fixed before the rounding, Q5_K had nine times libggml's error."""
+    weight, importance = like_trained(96), torch.ones(1024).index_fill(0, torch.tensor(300), 1e6)
+    ours = error(round_trip(weight, name, importance), weight, importance)
+    assert ours < 1.05 * error(theirs(weight, name, importance), weight, importance)
+
+
+@each_block_type
 def test_the_weights_do_not_shrink(name, route):
     """Q3_K keeps a fifth of its shrinkage. Least squares alone would lose the whole squared relative error."""
     weight = like_trained()

@@ -12,6 +12,7 @@ from comfy_nibble.kernels.encode.layout import HALF_MAX, HALF_STEP, Field, Layou
 Value = Any
 Values = tuple[Value, ...]
 Trials = Sequence[tuple[float, float]]
+Rounder = Callable[[Value], Values]  # a weight -> its level, and what that misses it by
 
 
 class Runs(Protocol):
@@ -102,6 +103,24 @@ def _inverse(value: Value) -> Value:
     return (1 / value).where(value.abs() > 0, value)
 
 
+def _total(runs: Runs) -> Value:
+    return runs.sums(lambda x, weigh: (weigh(x.new_full((), 1)),))[0]
+
+
+def _moments(runs: Runs, rounded: Rounder, affine: bool) -> Values:
+    """The sums for least squares of the misses on the levels: `miss = slope * level + lift`.
+
+    Fitting the weights themselves would lose the error in float32's rounding.
+    """
+
+    def terms(x: Value, weigh: Callable[[Value], Value]) -> Values:
+        level, miss = rounded(x)
+        levels, misses = weigh(level), weigh(miss)
+        return levels * level, levels * miss, misses * miss, *((levels, misses) if affine else ())
+
+    return runs.sums(terms)
+
+
 def _fit(runs: Runs, layout: Layout, trials: Trials, lowest: Value, highest: Value) -> Values:
     """Each run's best unrounded scale and, if it has an offset, that offset and its mean level."""
     q, affine = layout.q, layout.offset
@@ -110,23 +129,18 @@ def _fit(runs: Runs, layout: Layout, trials: Trials, lowest: Value, highest: Val
         ceiling = affine.largest if affine.sign > 0 else 0.0  # K types can only subtract
         lowest = lowest.clamp_max(ceiling)
         extent = highest - lowest
-        (total,) = runs.sums(lambda x, weigh: (weigh(x.new_full((), 1)),))
+        total = _total(runs)
     extent = extent.where(extent.abs() > 1e-15, 1e-15)
 
     def attempt(span: Value, shift: Value) -> Values:
         step, per_step = extent / span, span / extent
         origin = lowest - step * ((q.highest - span) * 0.5 + shift)
 
-        def moments(x: Value, weigh: Callable[[Value], Value]) -> Values:
+        def rounded(x: Value) -> Values:
             exact = (x - origin if affine else x) * per_step
-            level = _level(runs, exact, q)
-            miss = exact - level
-            levels, misses = weigh(level), weigh(miss)
-            return levels * level, levels * miss, misses * miss, *((levels, misses) if affine else ())
+            return (level := _level(runs, exact, q)), exact - level
 
-        # Least squares of the misses on the levels: `miss = slope * level + lift`. Fitting the weights themselves
-        # would lose the error in float32's rounding.
-        squares, cross, error, *firsts = runs.sums(moments)
+        squares, cross, error, *firsts = _moments(runs, rounded, bool(affine))
         rest: Values = ()
         if affine:
             levels, misses = firsts
@@ -143,7 +157,7 @@ def _fit(runs: Runs, layout: Layout, trials: Trials, lowest: Value, highest: Val
 
 def _modest(slope: Value) -> Value:
     """A run with one important weight fits any slope, and a wild one would cost the block's other runs."""
-    return slope.clamp(-0.25, 0.25)
+    return slope.clamp(-0.5, 0.5)
 
 
 def _unit(runs: Runs, wanted: Value, product: Product, reach: int) -> Value:
@@ -155,14 +169,27 @@ def _unit(runs: Runs, wanted: Value, product: Product, reach: int) -> Value:
     return size.where(exact > 0, -size).where(peak.abs() * reach > HALF_STEP / 2, 0.0)
 
 
-def _unshrunk(
-    runs: Runs, units: Sequence[Value], miss_of: Callable[[Value], Value], share: float, q: Field
-) -> list[Value]:
-    """The least error leaves a block a little small. Noise averages out over the inputs, but that loss adds up."""
-    lost, whole = map(runs.block_sum, runs.sums(lambda x, weigh: ((weighed := weigh(x)) * miss_of(x), weighed * x)))
+def _refitted(runs: Runs, layout: Layout, units: Values, counts: Values, rounded: Rounder, regain: float) -> Values:
+    """The units that suit the rounded counts and codes. Only they are fine enough to hit one all-important weight."""
+    q, affine, unit, count = layout.q, layout.offset, units[0], counts[0]
+    squares, cross, error, *firsts = _moments(runs, rounded, bool(affine))
+    squares, cross, error = map(runs.block_sum, (squares * count * count, cross * count, error))
+    if affine:  # take out what a change of the offsets' unit explains
+        terms = firsts[0] * count, firsts[1], _total(runs) * counts[1]
+        levels, misses, total = (runs.block_sum(term * counts[1]) for term in terms)
+        mean, lift = levels * _inverse(total), misses * _inverse(total)
+        squares = squares * 1.00001 - mean * levels  # the ridge outweighs float32's rounding, in a constant block
+        cross, error = cross - mean * misses, error - lift * misses
+    slope = cross * _inverse(squares)
+    # The least error leaves a block a little small. Noise averages out over the inputs, but that loss adds up.
+    lost = (error - slope * cross) * _inverse(squares * unit * unit)
     most = 4 / (len(q.table) or q.highest - q.lowest + 1) ** 2  # about three times the usual loss
-    gain = (lost * _inverse(whole - lost) * share).clamp(-most, most) + 1
-    return [(unit * gain).clamp(-HALF_MAX, HALF_MAX).half().float() for unit in units]
+    stored = _half((unit + slope) * ((lost * regain).clamp(0, most) + 1))
+    return (stored, _half(units[1] + lift - (stored - unit) * mean)) if affine else (stored,)
+
+
+def _half(value: Value) -> Value:
+    return value.clamp(-HALF_MAX, HALF_MAX).half().float()
 
 
 def search(runs: Runs, layout: Layout) -> Found:
@@ -170,9 +197,9 @@ def search(runs: Runs, layout: Layout) -> Found:
     lowest, highest = runs.extremes()
     best_scale, *rest = _fit(runs, layout, effort.fits, lowest, highest)
     products = list(filter(None, (layout.scale, affine)))
-    units = [_unit(runs, best_scale, layout.scale, len(q.table) // 2 or abs(q.farthest))]
+    units: Values = (_unit(runs, best_scale, layout.scale, len(q.table) // 2 or abs(q.farthest)),)
     if affine:
-        units.append(_unit(runs, rest[0], affine, 1))
+        units += (_unit(runs, rest[0], affine, 1),)
     per_unit = [_inverse(unit) for unit in units]
 
     def counts_near(scale_nudge: Value, offset_nudge: Value) -> Values:
@@ -183,10 +210,8 @@ def search(runs: Runs, layout: Layout) -> Found:
         centred = best_offset + (best_scale - count * units[0]) * mean_level
         return count, _round(centred * per_unit[1] + offset_nudge, affine.count)
 
-    def rounder(
-        counts: Values, stored: Sequence[Value] = ()
-    ) -> tuple[Callable[[Value], Value], Callable[[Value], Value]]:
-        """Functions from a weight to its place among the levels, and to its error if `stored` replace the units."""
+    def rounder(counts: Values, stored: Values = ()) -> tuple[Callable[[Value], Value], Rounder]:
+        """A weight's place among the levels, and its rounding. It misses as if `stored` replaced the units."""
         chosen = [unit * count for unit, count in zip(units, counts, strict=True)]
         held = [unit * count for unit, count in zip(stored, counts, strict=True)] if stored else chosen
         per_scale = _inverse(chosen[0])
@@ -194,18 +219,21 @@ def search(runs: Runs, layout: Layout) -> Found:
         def place(x: Value) -> Value:
             return (x - chosen[1] if affine else x) * per_scale
 
-        return place, lambda x: (x - held[1] if affine else x) - held[0] * _level(runs, place(x), q)
+        def rounded(x: Value) -> Values:
+            return (level := _level(runs, place(x), q)), (x - held[1] if affine else x) - held[0] * level
+
+        return place, rounded
 
     def attempt(*nudges: Value) -> Values:
         counts = counts_near(*nudges)
-        _, miss_of = rounder(counts)
-        return *runs.sums(lambda x, weigh: (weigh(miss := miss_of(x)) * miss,)), *counts
+        _, rounded = rounder(counts)
+        return *runs.sums(lambda x, weigh: (weigh(miss := rounded(x)[1]) * miss,)), *counts
 
     several = len(effort.roundings) > 1
     counts = runs.least(effort.roundings, attempt, len(units)) if several else counts_near(*effort.roundings[0])
-    stored = _unshrunk(runs, units, rounder(counts)[1], effort.regain, q) if effort.regain else units
-    place_of, miss_of = rounder(counts, stored)
-    error, energy = runs.sums(lambda x, _: ((miss := miss_of(x)) * miss, x * x))
+    stored = _refitted(runs, layout, units, counts, rounder(counts)[1], effort.regain)
+    place_of, rounded = rounder(counts, stored)
+    error, energy = runs.sums(lambda x, _: ((miss := rounded(x)[1]) * miss, x * x))
 
     def code(x: Value) -> Value:
         return runs.nearest(place_of(x), q.table, range(len(q.table))) if q.table else _round(place_of(x), q) - q.bias
