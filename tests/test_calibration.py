@@ -78,9 +78,16 @@ def test_the_sums_are_the_documented_products_and_the_model_is_left_as_it_was():
     assert sums["counts"] == 100 and torch.equal(model(x), before) and not model.blocks[0].q._forward_hooks
 
 
-def test_a_probe_measures_each_layers_share_of_the_output():
-    layers = calibrated(Branches(), noise(400, 288)).layers
-    assert [layer.sensitivity for layer in layers.values()] == pytest.approx([0.1, 0.9], rel=0.1)
+@pytest.mark.parametrize(
+    "gains",
+    [torch.ones(288), torch.ones(288).index_fill(0, torch.tensor(7), 300), 1.0 * (torch.arange(288) < 90)],
+    ids=["even", "one huge channel", "mostly zero"],
+)
+def test_a_probe_measures_each_layers_share_of_the_output(gains):
+    model, x = Branches(), noise(400, 288) * gains
+    norms = [(gain * block.q.weight).square().sum() for gain, block in zip(model.gains, model.blocks, strict=True)]
+    expected = [float(norm / model(x).square().sum(1).mean()) for norm in norms]
+    assert [layer.sensitivity for layer in calibrated(model, x).layers.values()] == pytest.approx(expected, rel=0.15)
 
 
 def test_sums_and_disturbances_do_not_depend_on_how_tokens_are_split():
@@ -99,7 +106,7 @@ def test_sums_and_disturbances_do_not_depend_on_how_tokens_are_split():
 
 def test_a_deep_model_is_probed_in_a_bounded_number_of_groups():
     groups = probes.groups(Branches([1.0] * 100))
-    assert len(groups) == probes.MOST_GROUPS and len(groups[0]) == 1
+    assert len(groups) == probes.MOST_GROUPS and len(groups[0]) == len(groups[-1]) == 1
     assert sum(groups, []) == [f"blocks.{index}.q.weight" for index in range(100)]
 
 

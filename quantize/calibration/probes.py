@@ -5,7 +5,7 @@ This takes more time than a backward pass, but no more memory than sampling, and
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -35,10 +35,12 @@ def groups(model: torch.nn.Module) -> list[list[str]]:
     return [part for role, alike in roles.items() for part in _split(alike, shares[role])]
 
 
-def _split(names: list[str], parts: int) -> Iterable[list[str]]:
-    """Early blocks differ most from one another, so their groups are the smallest."""
-    ends = [k + round((len(names) - parts) * (k / parts) ** 2) for k in range(parts + 1)]
-    return (names[start:end] for start, end in zip(ends, ends[1:], strict=False))
+def _split(names: list[str], parts: int) -> list[list[str]]:
+    """Early blocks differ most from one another, so their groups are the smallest. The last is like no other."""
+    last = [names[-1:]] * (parts > 2)
+    count, parts = len(names) - len(last), parts - len(last)
+    ends = [k + round((count - parts) * (k / parts) ** 2) for k in range(parts + 1)]
+    return [names[start:end] for start, end in zip(ends, ends[1:], strict=False)] + last
 
 
 class Prober:

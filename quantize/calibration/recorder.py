@@ -19,6 +19,7 @@ from comfy_nibble.quantize.calibration.sums import Sums
 _SLAB = 1 << 23  # numbers taken at a time
 _TEST_INPUTS = 32
 _LOUDNESS = 0.25  # well above bfloat16's rounding, and still in the range where the effect grows in proportion
+_PHASE = 0.8  # radians. With more, neighbouring tokens' noise is less alike than their real errors are
 
 
 def linear_layers(model: torch.nn.Module) -> dict[str, Any]:
@@ -87,9 +88,11 @@ class Recorder(ExitStack):
         loudness = size.square().nan_to_num(0, 0).sum()  # an earlier layer's noise can overflow float16
         self._add(name, noise=torch.tensor([float(loudness), len(tokens)]))
         folded = hessian.folded(tokens, rank := min(hessian.RANK, tokens.shape[1]))
-        waves: Tensor = (2 * rank**0.5 * torch.nn.functional.normalize(folded)).sin() * (size * 2**0.5)
+        # By the median: a few huge channels must not silence the waves of all the others.
+        phases = (folded / folded.abs().sort().values[:, rank // 2, None]).nan_to_num().clamp(-8, 8) * _PHASE
         rows = torch.arange(len(norms), device=tokens.device)
-        return waves[:, rows % rank] * (norms * hessian.signs(len(norms)).to(norms))
+        waves: Tensor = torch.nn.functional.normalize(phases.sin()[:, rows % rank]).mul_(size * len(norms) ** 0.5)
+        return waves.mul_(norms * hessian.signs(len(norms)).to(norms))
 
 
 def _add_to(totals: Sums, terms: Sums) -> None:
