@@ -23,6 +23,8 @@ TYPES = "Q2_K", "Q3_K", "IQ4_XS", "Q4_K", "Q5_K", "Q6_K", "Q8_0"
 
 _PLACES, _ROWS = 8, 8  # the rows on which each type is tried
 _RESOLUTION = 2e-4  # of the sizes that the search tells apart
+# Rounding is wary of a layer with few samples, as it costs little. As a forecast, that overstates the error.
+_MOST_DAMPING = 0.15
 # Where nothing was measured, a relative error costs in proportion to the root of the tensor's size, times these.
 _PRIOR = {
     re.compile(r"\.((to_|add_|attn_|w[12]?)?[qk](_proj)?|query|key)\.weight$"): 0.35,
@@ -42,7 +44,7 @@ def predicted_errors(
         cost = layer.importance if layer else torch.ones(rows.shape[1])
         signal = float(rows.square().sum(0) @ cost.double())
         if layer and layer.hessian:
-            cost = torch.cat([chunk.cost for chunk in hessian.factorized(layer.hessian)])
+            cost = torch.cat([chunk.cost for chunk in hessian.factorized(layer.hessian, _MOST_DAMPING)])
         errors = np.array([_error(rows, step, cost) for step in steps])
         guessed[weight] = errors * _prior(weight) / (signal or 1)
         if layer and layer.sensitivity is not None:

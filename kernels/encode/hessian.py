@@ -67,7 +67,7 @@ class Chunk(NamedTuple):
     remedy: Tensor  # [n, rank]: how they make up for the earlier chunks' errors along U
 
 
-def factorized(hessian: Hessian) -> list[Chunk]:
+def factorized(hessian: Hessian, most_damping: float = 1.0) -> list[Chunk]:
     """float32 on the CPU. Chunks are encoded first to last, each in the knowledge that the later ones will adapt."""
     blocks, sketch = (part.cpu().double() / hessian.samples for part in (hessian.blocks, hessian.sketch))
     (columns, size), rank = blocks.shape, sketch.shape[1]
@@ -78,7 +78,7 @@ def factorized(hessian: Hessian) -> list[Chunk]:
     root = _cholesky((core + core.T) / 2 + torch.diag(1e-3 * _grouped(squares[None], rank).sum(1)[0] + floor))
     basis = torch.linalg.solve_triangular(root, sketch.T, upper=False).T
     # Other prompts will bring other inputs, the more so the fewer there were.
-    share = _DAMPING + _FEW_SAMPLES * columns / (columns + hessian.samples)
+    share = min(_DAMPING + _FEW_SAMPLES * columns / (columns + hessian.samples), most_damping)
     damping = share * (squares + squares.median()) / 2 + floor
     # To make up for the error of a huge channel, the others would have to leave their range. So it keeps most of it.
     coupled = ((_LOUDEST**2 * squares.quantile(0.9) + floor) / squares).clamp_max(1).sqrt()
