@@ -6,6 +6,7 @@ libggml gets the same types as the preset, so the files have the same size.
 
 import argparse
 import pydoc_data.topics
+import statistics
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -18,6 +19,7 @@ from torch import Tensor
 from comfy_nibble.benchmarks.accuracy import routed
 from comfy_nibble.benchmarks.targets import at_least, at_most
 from comfy_nibble.commands import comfyui
+from comfy_nibble.kernels.encode import ENCODABLE, encode
 from comfy_nibble.kernels.encode.search import EFFORTS
 from comfy_nibble.loaders import kinds
 from comfy_nibble.measure import plot
@@ -127,16 +129,27 @@ def ddpm_cifar() -> Subject:
 SUBJECTS = {f.__name__: f for f in (demo, ddpm_cifar, flan_t5, vit)}
 
 
-def by_libggml(plan: Plan) -> Weights:
+def without_feedback(plan: Plan, ours: bool, shuffle: int = 0) -> Weights:
+    """A `shuffle` encodes the columns in another order: the same model and method, with other luck in the rounding."""
     from comfy_nibble.tests import libggml
 
-    return {
-        step.weight.name: libggml.dequantize(
-            libggml.quantize(step.weight.read(), step.type, step.importance), step.type
-        )
-        for step in plan.steps
-        if step.type in EFFORTS
-    }
+    found, generator = Weights(), torch.Generator().manual_seed(shuffle)
+    for step in plan.steps:
+        if step.type in EFFORTS:
+            columns = step.weight.shape[1]
+            order = torch.randperm(columns, generator=generator) if shuffle else torch.arange(columns)
+            weight, importance = step.weight.read()[:, order], step.importance
+            importance = None if importance is None else importance[order]
+            blocks = (
+                encode(weight, ENCODABLE[step.type], importance)
+                if ours
+                else libggml.quantize(weight, step.type, importance)
+            )
+            found[step.weight.name] = libggml.dequantize(blocks, step.type)[:, order.argsort()]
+    return found
+
+
+by_libggml = partial(without_feedback, ours=False)
 
 
 def by_us(plan: Plan) -> Weights:
@@ -199,6 +212,21 @@ def judge(trial: Trial, preset: str) -> None:
     sized = trial.plan(preset, trial.calibration, size)
     filled = f"; fills {at_least(100 * file_size(sized) / size, 99, '%')}"
     line("ours, calibrated, size target", trial.error(by_us(sized)), 30, filled)
+
+
+def luck(trial: Trial, preset: str, shuffles: int) -> None:
+    """Without feedback, the contestants are closer than one rounding is to the next. Only a mean ranks them."""
+    plain, weighted = trial.plan(preset), trial.plan(preset, trial.imatrix)
+    print(f"{trial.source.name}, {preset}: the mean of {shuffles} shuffles, and its standard error")
+    for label, plan, ours in (
+        ("libggml", plain, False),
+        ("libggml with the imatrix", weighted, False),
+        ("ours, no calibration", plain, True),
+        ("ours, size target alone", trial.plan(preset, size=file_size(plain)), True),
+        ("ours with the imatrix", weighted, True),
+    ):
+        errors = [trial.error(without_feedback(plan, ours, 1 + seed)) for seed in range(shuffles)]
+        print(f"  {label:34}{statistics.mean(errors):8.3%} +- {statistics.stdev(errors) / shuffles**0.5:.3%}")
 
 
 def curves(trial: Trial, picture: Path) -> None:
@@ -265,15 +293,17 @@ def main() -> None:
     parser.add_argument("--presets", nargs="*", default=["Q4_K_M", "Q3_K_M"])
     parser.add_argument("--sweep", action="store_true", help="try ten size targets")
     parser.add_argument("--auto", action="store_true", help="instead of the table, what the 8-bit route adds")
+    parser.add_argument("--shuffles", type=int, metavar="N", help="instead of the table, the mean of N roundings")
     parser.add_argument("--plot", type=Path, metavar="DIR", help="draw size against error, for six presets")
     parser.add_argument("--cache", type=Path, metavar="DIR", help="keep the calibrations here between runs")
     options = parser.parse_args()
     comfyui.make_importable()
     torch.set_grad_enabled(False)
+    measure = partial(luck, shuffles=options.shuffles) if options.shuffles else auto if options.auto else judge
     for name in options.models:
         trial = Trial(name, options.cache)
         for preset in options.presets:
-            (auto if options.auto else judge)(trial, preset)
+            measure(trial, preset)
         if options.sweep:
             sweep(trial)
         if options.plot:
