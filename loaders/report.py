@@ -17,7 +17,6 @@ _PROVENANCE = ("general.", "modelspec.", "nibble.", "quantize.")
 _NOT_PROVENANCE = ("general.architecture", "general.alignment", "general.quantization_version", "modelspec.thumbnail")
 _NOT_WEIGHTS = (*scales.COMPANIONS, *scales.RESPELLED, "scaled_fp8", "spiece_model", "tekken_model", "tokenizer_json")
 _BLOCK_NUMBER = re.compile(r"(?<=\.)\d+(?=\.(?!(weight|bias)$))")  # the 0 of `mlp.0.weight` tells two layers apart
-_WEIGHTS_A_BYTE = {"nvfp4": 2, "convrot_w4a4": 2, "asym_w4a8_int8": 2}
 
 
 def describe(file: ModelFile, verify: bool = False) -> Report:
@@ -90,7 +89,7 @@ def _row(tensor: stored.StoredTensor, marker: scales.Marker | None) -> Report:
         "name": tensor.name,
         "type": native or tensor.type,
         "shape": list(tensor.shape),
-        "parameters": counted * tensor.numel * _WEIGHTS_A_BYTE.get(native or "", 1),
+        "parameters": counted * scales.weights_in(tensor.numel, native or ""),
         "bytes": tensor.size,
     }
 

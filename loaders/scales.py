@@ -14,9 +14,11 @@ Marker = dict[str, Any]
 
 FORK_MARKER = "comfy.gguf.quant."
 # What may stand beside `<layer>.weight`, in ComfyUI's spelling.
-COMPANIONS = ("comfy_quant", "weight_scale", "weight_scale_2", "input_scale", "pre_quant_scale")
+_OF_GROUPED_INTEGERS = ("weight_s_rel", "weight_s_channel", "weight_codebook")
+COMPANIONS = ("comfy_quant", "weight_scale", "weight_scale_2", "input_scale", "pre_quant_scale", *_OF_GROUPED_INTEGERS)
 RESPELLED = {"scale_weight": "weight_scale", "weight_scale_inv": "weight_scale", "scale_input": "input_scale"}
 
+_CODE_BITS = {"nvfp4": 4, "convrot_w4a4": 4, "asym_w4a8_int8": 4, "w6a8_int8": 6}
 _FORMAT_OF = {torch.float8_e4m3fn: "float8_e4m3fn", torch.float8_e5m2: "float8_e5m2", torch.int8: "int8_tensorwise"}
 _FOREIGN = {
     "quant_map": "bitsandbytes",
@@ -107,11 +109,12 @@ def widen(file: ModelFile, weights: dict[str, Tensor], layer: str) -> None:
     weight = weights[f"{layer}.weight"]
     parts = {leaf: weights.pop(f"{layer}.{leaf}") for leaf in COMPANIONS if f"{layer}.{leaf}" in weights}
     marker, scale = marker_in(parts["comfy_quant"]), parts.get("weight_scale")
-    if scale is None:  # the marker outlived a converter that applied the scale
+    if scale is None and weight.dtype.is_floating_point:  # the marker outlived a converter that applied the scale
         return
     simple = marker.get("format") in (None, *_FORMAT_OF.values()) and not marker.get("convrot")
-    numbers = weight.dtype != torch.uint8 and scale.dtype.is_floating_point
-    spread = _spread(shapes.dense(scale).float(), weight.shape) if simple and numbers else None
+    spread = None
+    if simple and scale is not None and weight.dtype != torch.uint8 and scale.dtype.is_floating_point:
+        spread = _spread(shapes.dense(scale).float(), weight.shape)
     if spread is None:
         raise ModelFileError(file.path, f"holds {layer!r} with scales in an unsupported arrangement. {_USE_ANOTHER}")
     if not (weight.dtype.is_floating_point and (spread == 1).all()):  # some files give unquantized layers a scale too
@@ -150,6 +153,11 @@ def _from_fork(file: ModelFile, weight: StoredTensor, marker: Marker) -> Marker:
         file.path,
         f"holds {weight.name!r} in a fork's retired or unknown format, {marker.get('format')!r}. {_USE_ANOTHER}",
     )
+
+
+def weights_in(count: int, format_name: str) -> int:
+    """How many weights that many stored numbers hold, in one of ComfyUI's formats."""
+    return count * 8 // _CODE_BITS.get(format_name, 8)
 
 
 def marker_in(tensor: Tensor) -> Marker:

@@ -22,6 +22,7 @@ _LAYOUTS = dict.fromkeys(_FP8, kitchen.TensorCoreFP8Layout) | {
     "convrot_w4a4": kitchen.TensorCoreConvRotW4A4Layout,
 }
 _BITS = {"fp8_e4m3": 8, "fp8_e5m2": 8, "mxfp8": 8.25, "nvfp4": 4.5, "int8": 8, "convrot_w4a4": 4}
+_BITS |= {"asym_w4a8_int8": 4.5, "w6a8_int8": 6.5}  # of ComfyUI after 0.30, with a byte of scale for each 16
 _ROTATED = 256  # columns that a Hadamard rotation mixes
 _LEAST_SCALE = 2.0**-126  # zero would divide, and a subnormal's reciprocal is infinite
 _MARKED = ("convrot", "convrot_groupsize", "group_size")
@@ -51,7 +52,7 @@ def is_by_rows(kind: str) -> bool:
 
 def shape_of(kind: str, layer: Layer) -> tuple[int, ...]:
     *rows, columns = layer["weight"].shape
-    return *rows, columns * (2 if bits(kind) < 8 or "w4" in kind else 1)
+    return *rows, scales.weights_in(columns, kind)
 
 
 def encode(kind: str, values: Tensor, peak: float) -> tuple[Layer, Tensor]:
@@ -63,7 +64,7 @@ def encode(kind: str, values: Tensor, peak: float) -> tuple[Layer, Tensor]:
         options = {"scale": _scale(peak / (448 * 6))}
     elif kind == "int8":
         options = {"per_channel": True, "convrot": values.shape[1] % _ROTATED == 0}
-    layout = _LAYOUTS.get(kind) or kitchen.get_layout_class(_registered(kind))
+    layout = _layout(kind)
     codes, params = layout.quantize(values, **options)
     layer = {f"weight{ending}": part for ending, part in layout.state_dict_tensors(codes, params).items()}
     if kind == "mxfp8":
@@ -99,7 +100,8 @@ def decode(name: str, layer: Layer, shape: tuple[int, ...]) -> Tensor:
 
 
 def _dequantized(kind: str, marker: scales.Marker, layer: Layer, shape: tuple[int, ...]) -> Tensor:
-    layout, codes, scale = _LAYOUTS[kind], layer["weight"], layer["weight_scale"]
+    layout, codes = _layout(kind), layer["weight"]
+    scale = layer["weight_s_rel" if "weight_s_rel" in layer else "weight_scale"]
     fields = {name: value for name, value in (marker.get("params", {}) | marker).items() if name in _MARKED}
     if kind == "mxfp8":
         codes, scale = codes.view(torch.float8_e4m3fn), scale.view(torch.float8_e8m0fnu)
@@ -107,6 +109,10 @@ def _dequantized(kind: str, marker: scales.Marker, layer: Layer, shape: tuple[in
         scale, fields = layer["weight_scale_2"], {"block_scale": scale.view(torch.float8_e4m3fn)}
     elif kind == "convrot_w4a4":
         fields.pop("convrot", None)
+    elif "weight_s_rel" in layer:
+        scale = scale.view(torch.float8_e4m3fn) if scale.dtype == torch.uint8 else scale
+        fields.pop("convrot", None)
+        fields |= {"s_channel": layer["weight_s_channel"], "codebook": layer.get("weight_codebook")}
     params = layout.Params(scale=scale, orig_dtype=torch.float32, orig_shape=shape, **fields)
     values: Tensor = layout.dequantize(codes, params)
     return values[: shape[0], : shape[1]]
@@ -116,6 +122,8 @@ def _scale(wanted: float) -> Tensor:
     return torch.tensor(max(wanted, _LEAST_SCALE) if wanted else 1.0, dtype=torch.float32)
 
 
-def _registered(kind: str) -> str:
-    name: str = sys.modules["comfy.quant_ops"].QUANT_ALGOS[kind]["comfy_tensor_layout"]
-    return name
+def _layout(kind: str) -> Any:
+    """KeyError for a format that only ComfyUI knows, unless it is running and does."""
+    if kind in _LAYOUTS:
+        return _LAYOUTS[kind]
+    return kitchen.get_layout_class(sys.modules["comfy.quant_ops"].QUANT_ALGOS[kind]["comfy_tensor_layout"])

@@ -17,6 +17,7 @@ from comfy_nibble.commands.comfyui import PACK
 from comfy_nibble.kernels.formats import FORMATS
 from comfy_nibble.loaders import checks, kinds
 from comfy_nibble.loaders.files import open_model_file
+from comfy_nibble.ops.weights import marker_tensor
 from comfy_nibble.tests import bad_files, gguf_files, references, tiny_models
 from comfy_nibble.tests.raw_gguf import Entry, RawGguf
 
@@ -147,3 +148,15 @@ def test_a_file_is_known_by_its_names(tmp_path, model):
     kind, names = KINDS[model]
     safetensors.torch.save_file({name: torch.ones(1) for name in names()}, path := tmp_path / "a.safetensors")
     assert kinds.kind_of(open_model_file(path)) is kind
+
+
+@pytest.mark.parametrize(("name", "bits"), [("asym_w4a8_int8", 4), ("w6a8_int8", 6)])
+def test_grouped_integers_are_counted_without_their_scales(tmp_path, inspect, name, bits):
+    layer = {
+        "weight": torch.ones(32, 256 * bits // 8, dtype=torch.int8),
+        "weight_s_rel": torch.ones(32, 16).to(torch.float8_e4m3fn),
+        "weight_s_channel": torch.ones(32),
+        "comfy_quant": marker_tensor({"format": name}),
+    }
+    safetensors.torch.save_file({f"a.{leaf}": part for leaf, part in layer.items()}, path := tmp_path / "a.safetensors")
+    assert json.loads(inspect(path, "--json")[1])["parameters"] == 32 * 256

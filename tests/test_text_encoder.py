@@ -1,5 +1,6 @@
 """The text encoder loader inside ComfyUI: memory modes, patches, saving, its node, and files that it must refuse."""
 
+import inspect
 import shutil
 
 import comfy.ops
@@ -12,6 +13,7 @@ import pytest
 import safetensors.torch
 import torch
 from comfy.ldm.lightricks.embeddings_connector import Embeddings1DConnector
+from comfy.text_encoders.lt import LTXAVTEModel
 from comfy_extras import nodes_model_merging
 
 from comfy_nibble.errors import NibbleError
@@ -24,6 +26,7 @@ from comfy_nibble.ops.stored import stored_layers
 from comfy_nibble.tests import fake_gpu, gguf_files, host_models, text_models, tiny_models
 from comfy_nibble.tests.host_models import assert_differ, assert_same, lora, named, noise
 from comfy_nibble.tests.small_pipeline import T5, clip_weights, filled, hollow, small_clip, t5_weights
+from comfy_nibble.tests.text_families import FAMILIES
 from comfy_nibble.tests.text_models import hidden, load, options, path, reference, transformer
 
 as_in_a_node, small_towers, small_clip = host_models.as_in_a_node, text_models.small_towers, small_clip
@@ -175,8 +178,14 @@ def test_original_names_mean_original_values(tmp_path, prefix):
     assert clip.tokenize(PROMPT) == load("gemma2").tokenize(PROMPT)
 
 
+def ltx2_projection():
+    """Newer ComfyUIs take its width from the text model, and older ones expect the real model's."""
+    follows = "text_encoder_model" in inspect.signature(LTXAVTEModel).parameters
+    return 3840, 49 * (FAMILIES["gemma3"].sizes["hidden_size"] if follows else 3840)
+
+
 def test_ltx2_takes_its_projection_from_a_checkpoint_in_either_place(tmp_path):
-    shapes = {"text_embedding_projection.aggregate_embed.weight": (3840, 3840 * 49), "vae.decoder.conv_in.bias": (4,)}
+    shapes = {"text_embedding_projection.aggregate_embed.weight": ltx2_projection(), "vae.decoder.conv_in.bias": (4,)}
     hollow(tmp_path / "ltx.safetensors", shapes | {"model.diffusion_model.adaln_single.linear.bias": (4,)})
     clip = load_text_encoder([tmp_path / "ltx.safetensors", path("gemma3")], "ltxv", model_options=options("gemma3"))
     (tmp_path / "ltx.safetensors").unlink()
@@ -189,7 +198,7 @@ def test_ltx2_takes_its_projection_from_a_checkpoint_in_either_place(tmp_path):
 
 def test_ltx2_takes_the_connectors_from_its_second_file(tmp_path):
     connector = Embeddings1DConnector(device="meta", operations=comfy.ops.manual_cast).state_dict()
-    shapes = {"text_embedding_projection.aggregate_embed.weight": (3840, 3840 * 49)}
+    shapes = {"text_embedding_projection.aggregate_embed.weight": ltx2_projection()}
     for medium in ("audio", "video"):
         shapes |= {f"model.diffusion_model.{medium}_embeddings_connector.{k}": t.shape for k, t in connector.items()}
     hollow(tmp_path / "ltx.safetensors", shapes)

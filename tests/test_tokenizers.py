@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+from importlib.util import find_spec
 
 import gguf
 import pytest
@@ -116,13 +117,16 @@ def test_byte_level_tokenizers_agree_with_llama_tokenize(tmp_path, pre, build):
     tokens = ["<unk>", "<s>", "</s>", *llama3["tokenizer.ggml.tokens"].read()[:30_000]]
     known = set(tokens)
     merges = [m for m in llama3["tokenizer.ggml.merges"].read() if known >= {m.replace(" ", ""), *m.split(" ")}]
-    writer = gguf.GGUFWriter(path := tmp_path / "vocabulary.gguf", "llama")
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre(pre)
-    writer.add_token_list(tokens)
-    writer.add_token_types([3] * 3 + [1] * 30_000)
-    writer.add_token_merges(merges)
-    file = written(writer, path)
+    as_llama = pre == "tekken" and find_spec("comfy.text_encoders.bpe_tokenizer")  # newer ComfyUIs split its words so
+    for rule in ("llama-bpe", pre) if as_llama else (pre,):
+        writer = gguf.GGUFWriter(tmp_path / f"{rule}.gguf", "llama")
+        writer.add_tokenizer_model("gpt2")
+        writer.add_tokenizer_pre(rule)
+        writer.add_token_list(tokens)
+        writer.add_token_types([3] * 3 + [1] * 30_000)
+        writer.add_token_merges(merges)
+        file = written(writer, tmp_path / f"{rule}.gguf")
+    path = tmp_path / f"{'llama-bpe' if as_llama else pre}.gguf"
     text = " ".join(TEXTS) + "end"
     command = [text_models.program("llama-tokenize"), "-m", path, "--stdin", "--ids", "--no-bos", "--no-escape"]
     expected = subprocess.run([*command, "--log-disable"], input=text.encode(), capture_output=True, check=True).stdout
