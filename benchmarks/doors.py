@@ -134,10 +134,16 @@ def per_step(run: Callable[[int], Cost], steps: int = STEPS) -> Cost:
 
 
 def in_server(call: Any, base: Path, name: str) -> Rows:
-    def measured(end: Node, *before: Node, prepare: Callable[[], object] = lambda: None, alone: bool = False) -> Cost:
-        """By the server's clock, with only `before` in its cache, and the node's inputs unless that is `alone`."""
+    def forget() -> None:
+        """Also what the pack remembers of a file, such as its hash."""
         server.outputs(call, workflow(RUN["positive"]))
         call("/trim")
+        for path in (models / "diffusion_models").iterdir():
+            path.touch()
+
+    def measured(end: Node, *before: Node, prepare: Callable[[], object] = lambda: None, alone: bool = False) -> Cost:
+        """By the server's clock, with only `before` in its cache, and the node's inputs unless that is `alone`."""
+        forget()
         prepare()
         inputs = [value for value in end["inputs"].values() if isinstance(value, dict) and not alone]
         server.outputs(call, workflow(RUN["positive"], *before, *inputs))
@@ -163,8 +169,9 @@ def in_server(call: Any, base: Path, name: str) -> Rows:
         yield f"step with a LoRA, {label}", step(with_lora(model, 1))
         yield f"new LoRA strength, {label}", queued(sampled(with_lora(model, 0.5)), sampled(with_lora(model, 1)))
 
-    def requested(*request: Any) -> Callable[[], Cost]:
-        return partial(cost, partial(call, *request), call.pid)
+    def requested(*request: Any) -> Cost:
+        forget()
+        return cost(partial(call, *request), call.pid)
 
     def converted(source: str, preset: str, **more: Node) -> Node:
         return node("NibbleQuantizeFile", source=f"diffusion_models/{source}", preset=preset, **more)
@@ -172,8 +179,8 @@ def in_server(call: Any, base: Path, name: str) -> Rows:
     gguf, bf16, fp8, models = f"{name}.gguf", f"{name}.safetensors", f"{name}-fp8.safetensors", base / "models"
     load = partial(node, "NibbleLoadModel")
     ours, dense = load(model_name=gguf), node("UNETLoader", unet_name=bf16, weight_dtype="default")
-    yield "summary route", requested("/nibble/summary", {"model_name": bf16, "quantize": "Q8_0"})
-    yield "/object_info", requested("/object_info")
+    yield "summary route", partial(requested, "/nibble/summary", {"model_name": bf16, "quantize": "Q8_0"})
+    yield "/object_info", partial(requested, "/object_info")
     for label, model in {"GGUF": ours, "dense": dense}.items():
         merged = node("ModelMergeSimple", model1=model, model2=dense, ratio=0.5)
         yield f"load, {label}", queued(model)
@@ -209,7 +216,7 @@ def in_server(call: Any, base: Path, name: str) -> Rows:
     spread = partial(node, "NibbleParallel", devices="cpu,cpu", weights="replicated")
     running = sampled(spread(model=load(model_name="first.gguf", compute="exact")))
     for label, model in {
-        "dense": dense,
+        "UNETLoader": dense,
         "QuantizeModel": node("NibbleQuantizeModel", model=dense, preset="Q4_K_M"),
     }.items():
         yield f"Parallel picture, {label}", queued(sampled(spread(model=model)), model, running, alone=True)
@@ -277,7 +284,8 @@ def table(door: str, rows: Callable[[str], Rows], names: list[str], args: argpar
             runs[name].append(found[name][label]())
         costs = {name: (min(t for t, _ in each), statistics.median(m for _, m in each)) for name, each in runs.items()}
         pairs = zip(costs["large"], costs["small"], FLOOR, strict=True)
-        growth = ", ".join(at_most(after / max(before, floor), job, digits=1) for after, before, floor in pairs)
+        bound = None if label.endswith(", dense") else job  # those rows are ComfyUI's own, to compare with
+        growth = ", ".join(at_most(after / max(before, floor), bound, digits=1) for after, before, floor in pairs)
         cells = "".join(f"{seconds:9.3f} s {memory / 1e6:5.0f} MB" for seconds, memory in costs.values())
         print(f"{label:36}{cells}  {growth}", flush=True)
 
