@@ -536,6 +536,13 @@ def started(*command, **options):
                     each.kill()
 
 
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
 def test_ranks_join_through_torchrun_and_need_the_same_file(files, expected, tmp_path, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
@@ -577,7 +584,8 @@ def test_ranks_join_through_torchrun_and_need_the_same_file(files, expected, tmp
         assert not dist.is_initialized()
         for relay in relays:
             relay.resume()
-        assert launcher.wait(60) and not any(map(psutil.Process.is_running, busy))  # a failure, so torchrun restarts
+        assert launcher.wait(60)  # a failure, on which torchrun would start them again
+        wait_for(lambda: all(map(has_ended, busy)))
 
 
 def test_killing_comfyui_ends_its_workers(tmp_path):
@@ -599,5 +607,5 @@ def test_killing_comfyui_ends_its_workers(tmp_path):
             (worker,) = comfyui.children()
             assert listeners(comfyui) == {"127.0.0.1"}
             comfyui.kill()
-            wait_for(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE)
+            wait_for(lambda: has_ended(worker))
     assert not list(tmp_path.glob("nibble-*/store"))
