@@ -95,19 +95,20 @@ class Frontier:
         for choices in options:
             more, worse = (np.array(column) for column in zip(*choices, strict=True))
             later -= more.min()
-            sizes, errors = (sizes[:, None] + more).ravel(), (errors[:, None] + worse).ravel()
-            kept = np.lexsort((errors, sizes))
+            states = len(sizes)
+            sizes, errors = (more[:, None] + sizes).ravel(), (worse[:, None] + errors).ravel()
+            kept = np.argsort(sizes, kind="stable")  # which only has to merge one sorted run for each option
             kept = kept[errors[kept] < np.minimum.accumulate(np.append(np.inf, errors[kept]))[:-1]]
             classes = np.ceil(np.log((sizes[kept] + later) / (sizes[kept[0]] + later)) / _RESOLUTION)
             kept = kept[np.diff(classes, append=np.inf) > 0]
             sizes, errors = sizes[kept], errors[kept]
-            self._trail.append((kept, len(choices)))
+            self._trail.append((kept, states))
         self.sizes, self.errors = sizes, errors
 
     def within(self, size: int) -> list[int]:
         """Each tensor's option. `size` is at least `sizes[0]`."""
         state, picks = int(np.searchsorted(self.sizes, size, "right")) - 1, []
-        for kept, count in reversed(self._trail):
-            state, pick = divmod(int(kept[state]), count)
+        for kept, states in reversed(self._trail):
+            pick, state = divmod(int(kept[state]), states)
             picks.append(pick)
         return picks[::-1]
