@@ -231,7 +231,8 @@ def search(runs: Runs, layout: Layout) -> Found:
 
     several = len(effort.roundings) > 1
     counts = runs.least(effort.roundings, attempt, len(units)) if several else counts_near(*effort.roundings[0])
-    stored = _refitted(runs, layout, units, counts, rounder(counts)[1], effort.regain)
+    settled = layout.runs == 1 and not effort.regain  # the fit has found this unit already
+    stored = units if settled else _refitted(runs, layout, units, counts, rounder(counts)[1], effort.regain)
     place_of, rounded = rounder(counts, stored)
     error, energy = runs.sums(lambda x, _: ((miss := rounded(x)[1]) * miss, x * x))
 
