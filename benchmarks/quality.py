@@ -30,7 +30,7 @@ from comfy_nibble.quantize.calibration import files
 from comfy_nibble.quantize.calibration.probes import Prober
 from comfy_nibble.quantize.calibration.recorder import Recorder
 from comfy_nibble.quantize.calibration.sums import Calibration, Layer
-from comfy_nibble.quantize.encoding import Encoder, Piece
+from comfy_nibble.quantize.encoding import Encoder, Piece, guessed_importance
 from comfy_nibble.quantize.plans import Plan
 from comfy_nibble.quantize.recipes import Recipe
 from comfy_nibble.quantize.tuning import file_size
@@ -139,7 +139,10 @@ def without_feedback(plan: Plan, ours: bool, shuffle: int = 0) -> Weights:
             columns = step.weight.shape[1]
             order = torch.randperm(columns, generator=generator) if shuffle else torch.arange(columns)
             weight, importance = step.weight.read()[:, order], step.importance
-            importance = None if importance is None else importance[order]
+            if importance is not None:
+                importance = importance[order]
+            elif ours:
+                importance = guessed_importance(weight)
             blocks = (
                 encode(weight, ENCODABLE[step.type], importance)
                 if ours

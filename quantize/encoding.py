@@ -27,6 +27,7 @@ _DAMAGED = "holds NaN or infinity. The model is damaged: download or merge it ag
 # A relative error that rounding cannot explain: the values are too small for the type's scales.
 _LOST = {"F16": 0.01, "F8_E4M3": 0.25, "F8_E5M2": 0.25}
 _LOST_BLOCKS = 0.5
+_SAMPLED_ROWS, _STANDS_OUT, _MOST_GUESSED = 96, 8, 64  # a column stands out by its mean square, over the median one's
 
 
 class Piece(NamedTuple):
@@ -110,14 +111,17 @@ class Encoder:
         step = done.step
         chunks = step.hessian and factorized(step.hessian)
         size = min(_FEEDBACK_SLAB, _FEEDBACK_ROWS * step.weight.shape[1]) if chunks else sources.SLAB
-        for slab in self._slabs(step, step.weight.values(), size):
+        importance = step.importance
+        for index, slab in enumerate(self._slabs(step, step.weight.values(), size)):
             if not step.weight.is_real or step.weight.numel == 1:  # a lone infinity is a clamp's limit
                 yield slab.to(DTYPES[step.type])
             elif step.type in ENCODABLE:
                 if chunks:
                     encoded = encode_with_feedback(slab, ENCODABLE[step.type], chunks, self.plan.device)
                 else:
-                    encoded = encode_with_error(slab, ENCODABLE[step.type], step.importance)
+                    if index == 0 and importance is None and step.type not in DTYPES:
+                        importance = guessed_importance(slab)
+                    encoded = encode_with_error(slab, ENCODABLE[step.type], importance)
                 done.squared_error += encoded.squared_error
                 done.squared_norm += encoded.squared_norm
                 if not encoded.squared_norm and step.type not in ("F32", "BF16") and sources.peak(slab):
@@ -139,6 +143,13 @@ class Encoder:
             parts.append(layer)
         _require_kept(done)
         return native.joined(parts)
+
+
+def guessed_importance(rows: Tensor) -> Tensor | None:
+    """Where a few columns stand out, training has most often grown them for large inputs. Elsewhere, no guess helps."""
+    squares = rows[:: max(1, len(rows) // _SAMPLED_ROWS)].float().square().mean(0)
+    squares /= squares.median()
+    return (squares / 2).clamp(1, _MOST_GUESSED) if squares.max() >= _STANDS_OUT else None
 
 
 def round_trip(kind: str, values: Tensor, peak: float) -> Tensor:

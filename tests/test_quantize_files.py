@@ -451,3 +451,12 @@ def test_diffusers_names_become_comfyuis(tmp_path, preset):
     assert open_model_file(target).tensors["single_blocks.0.linear1.weight"].type == {"int8": "I8"}.get(preset, preset)
     found = host_models.sample(comfy.sd.load_diffusion_model(str(target)) if preset == "int8" else load_model(target))
     assert 1e-6 < relative_error(found, expected) < 0.01
+
+
+def test_columns_that_stand_out_are_kept_better_and_no_others_are_favoured(tmp_path):
+    tensors, loud = toy(), torch.arange(256) % 8 == 0
+    tensors[QKV][:, loud] *= 6
+    found = values_in(quantize(saved(tmp_path / "toy.safetensors", tensors), "Q4_K_S", "* = Q4_K")[0])
+    plain = {name: encoding.round_trip("Q4_K", tensors[name].float(), 1) for name in (QKV, DOWN)}
+    ours, unweighted = ((values[QKV] - tensors[QKV])[:, loud].norm() for values in (found, plain))
+    assert ours < 0.8 * unweighted and torch.equal(found[DOWN], plain[DOWN])
