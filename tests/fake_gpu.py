@@ -101,7 +101,8 @@ class ModelMapping:
 
 def _aimdo(gpu):
     def read(file, start, size, *targets):
-        data = os.pread(file, size, start)
+        os.lseek(file, start, os.SEEK_SET)
+        data = os.read(file, size)
         assert len(data) == size
         gpu.read += size
         for address in filter(None, targets):

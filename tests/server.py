@@ -28,7 +28,10 @@ def wait_for(attempt):
 def serving(base, *more_flags, folder=FOLDER):
     """Gives `call`: `call(route)` gets and `call(route, body)` posts, both for JSON. `call.url` is the server's."""
     (base / "custom_nodes").mkdir(exist_ok=True)
-    (base / "custom_nodes" / folder).symlink_to(comfyui.PACK, target_is_directory=True)
+    if sys.platform == "win32":  # where a link needs a privilege
+        shutil.copytree(comfyui.PACK, base / "custom_nodes" / folder, ignore=shutil.ignore_patterns(".*", "build"))
+    else:
+        (base / "custom_nodes" / folder).symlink_to(comfyui.PACK, target_is_directory=True)
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     flags = ["--cpu", "--listen=127.0.0.1", f"--port={port}", "--disable-api-nodes", f"--base-directory={base}"]
