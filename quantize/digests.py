@@ -1,8 +1,10 @@
 """A source's sha256, worked out beside the other work. Imports no torch, so a command can start it first."""
 
+import ctypes
 import hashlib
 import mmap
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -16,7 +18,19 @@ _running: weakref.WeakValueDictionary[tuple[int, ...], Future[str]] = weakref.We
 def state(path: Path) -> tuple[int, ...]:
     """Differs once the file is written or replaced. A copy can set the time of modification, but not of change."""
     status = os.stat(path)
-    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, _changed(path, status)
+
+
+def _changed(path: Path, status: os.stat_result) -> int:
+    if sys.platform == "win32" and path.is_file():  # where `st_ctime` is the time of creation
+        import msvcrt
+
+        basic_info = (ctypes.c_int64 * 5)()  # FILE_BASIC_INFO: created, read, written, changed, attributes
+        with open(path, "rb") as file:
+            handle = ctypes.c_void_p(msvcrt.get_osfhandle(file.fileno()))
+            ctypes.windll.kernel32.GetFileInformationByHandleEx(handle, 0, basic_info, ctypes.sizeof(basic_info))
+        return int(basic_info[3]) or status.st_ctime_ns  # FAT keeps none
+    return status.st_ctime_ns
 
 
 def begin(path: Path) -> Future[str]:

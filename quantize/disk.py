@@ -7,6 +7,7 @@ import secrets
 import shutil
 import sys
 import time
+import traceback
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -75,8 +76,9 @@ def publishing(target: Path, size: int, overwrite: bool) -> Iterator[BinaryIO]:
             if sys.platform == "win32":  # which renames no open file
                 file.close()
             _name(partial, target, overwrite)
-    except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+    except BaseException as error:
+        traceback.clear_frames(error.__traceback__)  # they may map the file, which Windows would then not remove
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise NibbleError(f"{target} was not written: {error.strerror}. Make room, or use another disk.") from error
         raise
     finally:

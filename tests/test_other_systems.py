@@ -10,6 +10,7 @@ import unicodedata
 import folder_paths
 import psutil
 import pytest
+from safetensors.torch import load_file, save_file
 
 from comfy_nibble import cli
 from comfy_nibble.demo import WEIGHTS, draw
@@ -75,6 +76,14 @@ def windows(monkeypatch):
 def test_a_new_file_is_closed_before_it_is_named(tmp_path, windows, name, options):
     assert cli.main(["quantize", str(WEIGHTS), "--to", name.split(".")[0], "-o", str(tmp_path / name), *options]) == 0
     assert os.listdir(tmp_path) == [name]
+
+
+def test_a_file_that_fails_its_check_is_closed_and_removed(tmp_path, windows):
+    weights = load_file(WEIGHTS)
+    weights["img_in.bias"][0] = float("nan")
+    save_file(weights, source := tmp_path / "a.safetensors")
+    assert cli.main(["quantize", str(source), "--to", "Q8_0"]) == 1
+    assert os.listdir(tmp_path) == [source.name]
 
 
 def test_a_cache_entry_is_removed_only_once_it_is_let_go(tmp_path, windows):

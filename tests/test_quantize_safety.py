@@ -62,7 +62,8 @@ def test_a_kill_at_any_stage_leaves_the_source_and_the_old_output(tmp_path, sour
         try:
             while True:  # a kill runs no code, so what is on disk at each stop is what it would leave
                 stage = process.stdout.readline().strip()
-                disk.sweep(tmp_path)
+                if (stage, sys.platform) != ("_name", "win32"):  # there it is closed for the instant of its naming
+                    disk.sweep(tmp_path)
                 [partial] = contents(tmp_path).keys() - before.keys()  # and no sweep takes a running process's file
                 assert before.items() <= contents(tmp_path).items()
                 assert (tmp_path / partial).suffix not in files.CONTAINERS
