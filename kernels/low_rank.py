@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 
 from comfy_nibble.kernels import portable, routes
-from comfy_nibble.kernels.formats import PLAIN, Packed
+from comfy_nibble.kernels.formats import PLAIN, Format, Packed
 
 _PIECE = 1 << 22  # weights that are in float32 at a time
+_FEW_DIGITS = ("MXFP4", "NVFP4", "TQ2_0", "TQ1_0", "Q2_0", "Q1_0")
 # Costs, as shares of the time of the layer's exact matmul.
 _WORTH_FOLDING, _SAVED_BY_INT8 = 0.03, 0.55
 # The passes over memory of a branch and of folding take as long as this much more rank. A GPU's are from peak rates.
@@ -43,12 +44,21 @@ def _suit_the_kernels(outputs: int, x: Tensor, down: Tensor, up: Tensor, *others
     )
 
 
+def can_fold(fmt: Format) -> bool:
+    """Not if the weights are 16-bit numbers already: rounding would take a small change off them again."""
+    return fmt.block_weights > 1 and fmt.name not in _FEW_DIGITS
+
+
+def folding_bytes(shape: tuple[int, int], dtype: torch.dtype) -> int:
+    count = shape[0] * shape[1]
+    return count * dtype.itemsize + 4 * min(count, max(_PIECE, shape[1]))
+
+
 def _folding_pays(x: Tensor, weight: Packed, rank: int, fast: bool) -> bool:
     """A branch costs the same for each token, and folding the same for any number of them."""
     (outputs, columns), (of_branch, of_folding) = weight.shape, _CPU_PASSES if x.is_cpu else _GPU_PASSES
     gain = (rank + of_branch) * (1 / outputs + 1 / columns) - (rank + of_folding) * columns / x.numel()
-    # Plain numbers lie on the 16-bit grid, where a small change would be rounded away.
-    if gain < _WORTH_FOLDING or weight.format.block_weights == 1 or x.dtype not in PLAIN:
+    if gain < _WORTH_FOLDING or not can_fold(weight.format) or x.dtype not in PLAIN:
         return False
     return gain > _SAVED_BY_INT8 or not (fast and routes.backend(x.device).has_fast(x.device, x.dtype))
 

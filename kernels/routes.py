@@ -11,7 +11,7 @@ from torch import Tensor
 from comfy_nibble.kernels import portable
 from comfy_nibble.kernels.formats import FORMATS, PLAIN, Packed
 
-MANY_ROWS = 48  # from here on, the number of rows no longer decides between `fast` and the exact route
+MANY_ROWS = 48  # from here on, the number of rows no longer decides whether `linear` multiplies in 8 bits
 _ORDINARY = (Tensor, torch.nn.Parameter)
 
 

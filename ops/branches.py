@@ -19,6 +19,7 @@ from comfy_nibble.ops.stored import Stored
 Patch = Sequence[Any]
 Span = tuple[int, int] | None  # start and length, or everything
 Window = tuple[Span, Span]  # a weight's rows and columns
+_TINY = 1e-20
 LOHA_SHARE = 0.5  # of the weight's size: a LoHa whose factors multiply out to more is cheaper merged
 
 
@@ -141,6 +142,11 @@ def _added_shape(adapter: Any) -> tuple[int, int] | None:
     return None
 
 
+def can_fold(layer: Stored) -> bool:
+    rows = weights.matrix(layer.weight)
+    return rows is not None and low_rank.can_fold(rows.format)
+
+
 def runs_beside(layer: Stored, patches: Sequence[Patch]) -> bool:
     """All or none: the order of the patches matters as soon as one of them is merged."""
 
@@ -149,6 +155,8 @@ def runs_beside(layer: Stored, patches: Sequence[Patch]) -> bool:
         if isinstance(layer, torch.nn.Embedding) and (offset is not None or type(adapter) is not LoRAAdapter):
             return False
         if magnitudes(patch) is not None and (isinstance(layer, torch.nn.Embedding) or _window(patch)[1]):
+            return False
+        if type(adapter) is LoHaAdapter and not can_fold(layer):  # at many tokens its rank would cost more than merging
             return False
         spans = zip(_window(patch), layer.weight.shape, strict=True)
         shape = tuple(size if span is None else min(span[1], size - span[0]) for span, size in spans)
@@ -168,8 +176,11 @@ def _kronecker(patch: Patch, device: torch.device, dtype: torch.dtype) -> Kronec
 
 def _hadamard(patch: Patch, device: torch.device, dtype: torch.dtype) -> Hadamard:
     up, down, alpha, other_up, other_down = patch[1].weights[:5]
-    up = up.float() * (patch[0] * (1 if alpha is None else alpha / len(down)))
-    factors = tuple(factor.to(device, dtype) for factor in (up, other_up, down, other_down))
+    scale = patch[0] * (1 if alpha is None else alpha / len(down))
+    # The products of their rows then have norms of at most 1, so float16 holds whatever they make of an input.
+    norms, peaks = down.float().norm(dim=1).clamp(min=_TINY), other_down.float().abs().amax(1).clamp(min=_TINY)
+    scaled = up.float() * norms * scale, other_up.float() * peaks, down.float() / norms[:, None]
+    factors = tuple(factor.to(device, dtype) for factor in (*scaled, other_down.float() / peaks[:, None]))
     return Hadamard(*_window(patch), factors[:2], factors[2:])
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from comfy.weight_adapter import LoHaAdapter
 
-from comfy_nibble.kernels import gpu
+from comfy_nibble.kernels import gpu, low_rank
 from comfy_nibble.kernels.formats import FLOATS
 from comfy_nibble.ops import branches, patches, weights
 from comfy_nibble.ops.layers import Linear
@@ -38,6 +38,8 @@ def _scratch(layer: Any, dtype: torch.dtype) -> int:
 def of(layer: Stored, stack: Sequence[Patch], bias_stack: Sequence[Patch], dtype: torch.dtype) -> Needs:
     merged = stack and not branches.runs_beside(layer, stack)
     scratch = layer.weight.numel() * (dtype.itemsize + MERGE_COPIES * 4) if merged else _scratch(layer, dtype)
+    if stack and not merged and isinstance(layer, Linear) and branches.can_fold(layer):
+        scratch = max(scratch, low_rank.folding_bytes(layer.weight.shape, dtype))
     if not merged and any(type(patch[1]) is LoHaAdapter for patch in stack):
         scratch += int(branches.LOHA_SHARE * layer.weight.numel()) * dtype.itemsize
     return Needs(patches.lasting_bytes(layer, stack, bias_stack, dtype), scratch)

@@ -201,7 +201,7 @@ class Stored(torch.nn.Module):
         return bias
 
     def must_merge(self) -> bool:
-        return len(self.weight_function) > bool(self.branches)
+        return len(self.weight_function) > min(len(self.branches), 1)
 
 
 def stored_layers(model: torch.nn.Module) -> dict[str, Stored]:

@@ -43,11 +43,13 @@ def _of_comfyuis(factory: Any, arguments: Any, dtype: Any) -> Source:
     options = arguments[1 if is_bare else 6]
     if path.suffix.lower() not in CONTAINERS:
         raise ModelFileError(path, "is not a safetensors file, which Parallel needs. Save the model as one.")
-    is_rounded = dtype.itemsize == 1 and all(t.dtype != dtype for t in open_model_file(path).tensors.values())
+    tensors = open_model_file(path).tensors
+    inner = [t for name, t in tensors.items() if name.startswith("model.diffusion_model.")] or tensors.values()
+    is_rounded = dtype.itemsize == 1 and any(t.dtype != dtype and t.numel > 1 for t in inner)  # its norms, too
     if is_rounded or options.keys() - {"dtype"}:
         raise NibbleError(
-            f"Parallel cannot repeat how {path.name} was converted on loading. Set weight_dtype to default, or use "
-            "Load Diffusion Model (Nibble), whose `quantize` input makes FP8."
+            f"Parallel cannot repeat how {path.name} was converted on loading. Load it with Load Diffusion Model "
+            "(Nibble) or Load Checkpoint (Nibble), whose `quantize` input makes FP8."
         )
     bare = functools.partial(load_model, path, "exact", options)
     reload = bare if is_bare else functools.partial(pipelines._patcher, path, "exact", None, "model")

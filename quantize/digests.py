@@ -22,7 +22,7 @@ def state(path: Path) -> tuple[int, ...]:
 
 
 def _changed(path: Path, status: os.stat_result) -> int:
-    if sys.platform == "win32" and path.is_file():  # where `st_ctime` is the time of creation
+    if sys.platform == "win32" and os.path.isfile(path):  # where `st_ctime` is the time of creation
         import msvcrt
 
         basic_info = (ctypes.c_int64 * 5)()  # FILE_BASIC_INFO: created, read, written, changed, attributes

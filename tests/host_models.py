@@ -79,16 +79,15 @@ BESIDE = {
         named(MLP, alpha=ALPHA, lokr_w1_a=noise(8, 2, scale=2), lokr_w1_b=noise(2, 4, scale=2))
         | named(MLP, lokr_w2_a=noise(64, 3, scale=0.4), lokr_w2_b=noise(3, 32, scale=0.4))
     ],
-    "LoHa": [loha(MLP, 512, 128, 4, 4)],
-    "LoHas among LoRAs, one on a slice": [
-        loha(QKV, 384, 128, 3, 5, alpha=ALPHA),
-        PLAIN,
-        loha("transformer.transformer_blocks.0.attn.to_k", 128, 128, 4, 2),
-    ],
     "LoRA with bias and norm diffs": [
         PLAIN | named(QKV, diff_b=noise(384)) | named(f"{BLOCK}.img_attn.norm.key_norm", diff=noise(128))
     ],
 }
+LOHAS = [
+    loha(MLP, 512, 128, 4, 4) | loha(QKV, 384, 128, 3, 5, alpha=ALPHA),
+    PLAIN,
+    loha("transformer.transformer_blocks.0.attn.to_k", 128, 128, 4, 2),
+]
 DORAS = [
     PLAIN | named(QKV, diff_b=noise(384)),
     lora(QKV, 384, 128, 3, dora_scale=noise(384, 1) + 2),
@@ -103,9 +102,8 @@ _OTHERS = {
     "set": named(MLP, set_weight=noise(512, 128)),
 }
 MERGED = {name: [lora(MLP, 512, 128), file, lora(MLP, 512, 128, 2)] for name, file in _OTHERS.items()}
-PATCHES = (
-    BESIDE | MERGED | {"DoRAs by rows, among LoRAs and on a slice": DORAS, "large LoHa alone": [_OTHERS["large LoHa"]]}
-)
+PATCHES = BESIDE | MERGED | {"DoRAs by rows, among LoRAs and on a slice": DORAS}
+PATCHES |= {"large LoHa alone": [_OTHERS["large LoHa"]], "small LoHas, among LoRAs and on a slice": LOHAS}
 
 
 DEEP_CLONES = {

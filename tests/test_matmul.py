@@ -134,16 +134,17 @@ def test_a_weight_with_a_low_rank_term(dtype, fast):
                 check(found, x, dense + up.double() @ down.double(), bias, fast, roundings=2)
 
 
-def test_folding_rounds_no_faint_term_away(monkeypatch):
-    (weight, dense), x = tame_weight("Q8_0", 256, 256), noise(4000, 256, dtype=torch.bfloat16)
+@pytest.mark.parametrize("name", [name for name, fmt in FORMATS.items() if low_rank.can_fold(fmt)])
+def test_folding_rounds_no_faint_term_away(name, monkeypatch):
+    (weight, dense), x = tame_weight(name, 256, 256), noise(4000, 256, dtype=torch.bfloat16)
     down, up = noise(64, 256, dtype=x.dtype), noise(256, 64, dtype=x.dtype) * dense.abs().median() / 8 / 2000
     decoded, decode = [], routes.decode
     monkeypatch.setattr(routes, "decode", lambda part, dtype: decoded.append(part.format.name) or decode(part, dtype))
     change = low_rank.linear(x, weight, None, False, down, up).double() - routes.linear(x, weight)
     wanted = x.double() @ down.double().T @ up.double().T
-    assert (change * wanted).sum() / wanted.square().sum() == pytest.approx(1, abs=0.1)
+    assert 0.9 < (change * wanted).sum() / wanted.square().sum() < 2  # above 1 where it breaks the rounding's ties
     low_rank.linear(x, tame_weight("BF16", 256, 256)[0], None, False, down, up)
-    assert decoded == ["Q8_0"]
+    assert decoded == [name]
 
 
 def test_a_wrong_shape_or_device_is_refused():
@@ -196,7 +197,9 @@ def test_older_cpus(cpu):
     name, features = OLDER_CPUS[cpu]
     features = ",".join(f for f in features.split(",") if target.has(f[1:]))  # only what this CPU can run
     name = name if target.IS_X86 else target.NAME
-    chosen = "fit_no_tile or branch_adds or (term and bfloat16) or (every_format and (Q4_K or IQ4_XS or IQ2_S))"
+    chosen = (
+        "fit_no_tile or branch_adds or (low_rank_term and bfloat16) or (every_format and (Q4_K or IQ4_XS or IQ2_S))"
+    )
     command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", chosen]
     environment = os.environ | {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}
     result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)

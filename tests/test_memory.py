@@ -247,6 +247,9 @@ def test_fifty_rounds_leave_nothing_behind(tmp_path, mode):
     assert str(path) not in {mapping.path for mapping in process.memory_maps()}
 
 
+not_on_windows = pytest.mark.skipif(sys.platform == "win32", reason="Windows lets nobody change a mapped file")
+
+
 def truncate(path):
     os.truncate(path, 4096)
 
@@ -257,6 +260,7 @@ def overwrite(path):
 
 @pytest.mark.parametrize("mode", ["cpu", "lowvram", "streamed"])
 @pytest.mark.parametrize("damage", [truncate, overwrite])
+@not_on_windows
 def test_a_file_that_is_written_to_gives_an_error(flux, tmp_path, mode, damage):
     path = shutil.copy2(flux.path, tmp_path / "copy.gguf")
     with fake_gpu.MODES[mode](flux.size):
@@ -270,6 +274,7 @@ def test_a_file_that_is_written_to_gives_an_error(flux, tmp_path, mode, damage):
 
 
 @pytest.mark.parametrize("mode", ["cpu", "streamed"])
+@not_on_windows
 def test_a_file_that_is_replaced_gives_the_old_result(flux, tmp_path, mode):
     path = shutil.copy2(flux.path, tmp_path / "copy.gguf")
     host_models.write_gguf(tmp_path / "new.gguf", seed=1)

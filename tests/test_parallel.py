@@ -153,8 +153,12 @@ def test_bad_devices_are_refused(files, devices, message):
 def test_a_model_that_no_file_gives_is_refused(files, tmp_path):
     with pytest.raises(NibbleError, match=r"Load Diffusion Model \(Nibble\)"):
         parallel(tiny_models.load_dense(host_models.flux_weights()), TWO)
-    with pytest.raises(NibbleError, match="weight_dtype"):
-        parallel(comfy.sd.load_diffusion_model(str(files.path("flux", "dense")), {"dtype": torch.float8_e4m3fn}), TWO)
+    fp8 = torch.float8_e4m3fn
+    mixed = {name: t.to(fp8) if t.ndim > 1 else t for name, t in host_models.flux_weights().items()}
+    save_file(mixed, tmp_path / "mixed.safetensors")
+    for path in (files.path("flux", "dense"), tmp_path / "mixed.safetensors"):
+        with pytest.raises(NibbleError, match="converted on loading"):
+            parallel(comfy.sd.load_diffusion_model(str(path), {"dtype": fp8}), TWO)
     model = quantized(comfy.sd.load_diffusion_model(shutil.copy(files.path("flux", "dense"), tmp_path)), "Q8_0")
     os.replace(shutil.copy(files.path("flux", "dense", 1), tmp_path), tmp_path / files.path("flux", "dense").name)
     with pytest.raises(NibbleError, match="was replaced"):

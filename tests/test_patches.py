@@ -115,6 +115,16 @@ def test_low_rank_patches_decode_and_merge_nothing(twins, mode, monkeypatch):
     assert set(merged) == {f"{QKV}.bias"}
 
 
+def test_a_small_loha_leaves_blocks_packed_and_float16_in_range(twins):
+    file = host_models.loha(MLP, 512, 128, 4, 4)
+    file = {name: factor * (5 if name.endswith("_b") else 0.05) for name, factor in file.items()}
+    model = patched(load_model(twins.path, "exact"), file)
+    comfy.model_management.load_models_gpu([model])
+    layer, x = model.get_model_object(MLP), noise(9, 128).index_fill(1, torch.tensor(3), 30_000)
+    assert layer.must_merge() == (twins.path.suffix != ".gguf")
+    assert tiny_models.relative_error(layer(x.half()).float(), layer(x)) < 2e-3
+
+
 def test_a_dora_decodes_nothing_once_it_has_its_norms(twins, monkeypatch):
     model = patched(load_model(twins.path, "exact"), *host_models.DORAS)
     first = sample(model)
