@@ -13,7 +13,7 @@ CHOICES = ("auto", "exact", "fast")
 LEAST_ERROR_FOR_FAST = 0.045
 # Calibration lowers the error by more than these, and uses up that margin. With them `fast` ends where it was measured
 # to pass the bound: see benchmarks/quality.py.
-_WITH_FEEDBACK, _WITH_MEASURED_TYPES = 0.8, 0.55
+_WITH_FEEDBACK, _WITH_MEASURED_TYPES = 0.8, 0.45
 SHARE_KEY = "nibble.error_share"
 
 
