@@ -195,7 +195,7 @@ class Stored(torch.nn.Module):
     def patched_bias(self, x: Tensor) -> Tensor | None:
         bias: Tensor | None = self._parameters["bias"]
         if bias is not None:
-            bias = bias.to(x, copy=bool(self.bias_function))
+            bias = bias.to(x, copy=len(self.bias_function) > 0)
             for function in self.bias_function:
                 bias = function(bias)
         return bias
