@@ -42,8 +42,10 @@ def parse(text: str, first: torch.device) -> Devices:
     if own not in names:
         raise NibbleError(f"devices must include {own}, where ComfyUI loads this model.")
     names.remove(own)
-    if names and (first.type not in ("cpu", "cuda") or not dist.is_available()):
-        raise NibbleError(f"This build of torch cannot run {first.type} devices in parallel. Set devices to `all`.")
+    if names and first.type not in ("cpu", "cuda"):
+        raise NibbleError(f"torch cannot run {first.type} devices in parallel. Set devices to `all`.")
+    if names:
+        group.require_gloo()
     if len(names) - names.count(REMOTE) >= (most := max(len(gpus), os.cpu_count() or 1, 4)):
         raise NibbleError(f"devices lists {len(names) + 1} ranks, and this machine can run {most}. List fewer.")
     if REMOTE in names:

@@ -46,6 +46,16 @@ def interface_of(address: str) -> str:
     raise NibbleError(f"{address} is not the IPv4 address of one of this machine's network interfaces.")
 
 
+def require_gloo() -> None:
+    """Some of torch's Windows builds have no torch.distributed, and others a gloo that can connect nothing."""
+    try:
+        dist.ProcessGroupGloo.create_device(hostname=LOOPBACK)
+    except (AttributeError, RuntimeError) as error:
+        raise NibbleError(
+            f"This build of torch {torch.__version__} cannot connect processes. Update torch, or remove Parallel."
+        ) from error
+
+
 @contextlib.contextmanager
 def _environment(**values: str) -> Iterator[None]:
     before = {name: os.environ[name] for name in values if name in os.environ}

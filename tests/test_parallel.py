@@ -150,6 +150,12 @@ def test_bad_devices_are_refused(files, devices, message):
         parallel(files.load("flux"), devices)
 
 
+def test_a_torch_without_a_working_gloo_is_named(files, monkeypatch):
+    monkeypatch.delattr(dist, "ProcessGroupGloo")
+    with pytest.raises(NibbleError, match="cannot connect processes"):
+        parallel(files.load("flux"), TWO)
+
+
 def test_a_model_that_no_file_gives_is_refused(files, tmp_path):
     with pytest.raises(NibbleError, match=r"Load Diffusion Model \(Nibble\)"):
         parallel(tiny_models.load_dense(host_models.flux_weights()), TWO)
