@@ -18,22 +18,27 @@ def add(y: Tensor, x: Tensor, down: Tensor, up: Tensor) -> None:
     """y [..., N] += x [..., K] @ down.T @ up.T. y and x may be column slices."""
     evenly_spaced = all(y.stride(i) == y.stride(i + 1) * y.shape[i + 1] for i in range(y.ndim - 2))
     if y.shape[:-1] == x.shape[:-1] and _suit_the_kernels(y.shape[-1], x, down, up, y) and evenly_spaced:
-        backend = routes.backend(y.device) if y.is_cpu else portable
-        backend.add_low_rank(y.view(-1, y.shape[-1]), x.reshape(-1, x.shape[-1]), down.contiguous(), up.contiguous())
+        _add_by_kernel(y, x, down, up)
     else:
         y += x @ down.T @ up.T
 
 
 def linear(x: Tensor, weight: Packed, bias: Tensor | None, fast: bool, down: Tensor, up: Tensor) -> Tensor:
     """x [..., K] @ (weight + up @ down).T + bias. The way is chosen by device, type and shape."""
-    if _suit_the_kernels(weight.shape[0], x, down, up, *([] if bias is None else [bias])):
-        if _folding_pays(x, weight, len(down), fast):
-            return routes.dense_linear(x, _folded(weight, down, up), bias)
-        if x.is_cpu and routes.cpu_is_compiled() and routes.backend(x.device).is_tiled(x):
-            return routes.eager_linear(x, weight, bias, fast, down.contiguous(), up.contiguous())
+    suited = _suit_the_kernels(weight.shape[0], x, down, up, *([] if bias is None else [bias]))
+    if suited and _folding_pays(x, weight, len(down), fast):
+        return routes.dense_linear(x, _folded(weight, down, up), bias)
+    if suited and x.is_cpu and routes.cpu_is_compiled() and routes.backend(x.device).is_tiled(x):
+        return routes.eager_linear(x, weight, bias, fast, down.contiguous(), up.contiguous())
     y = routes.linear(x, weight, bias, fast)
-    add(y, x, down, up)
+    # Under autocast, torch's matmul gives y another type.
+    (_add_by_kernel if suited and y.dtype is x.dtype else add)(y, x, down, up)
     return y
+
+
+def _add_by_kernel(y: Tensor, x: Tensor, down: Tensor, up: Tensor) -> None:
+    backend = routes.backend(y.device) if y.is_cpu else portable
+    backend.add_low_rank(y.view(-1, y.shape[-1]), x.reshape(-1, x.shape[-1]), down.contiguous(), up.contiguous())
 
 
 def _suit_the_kernels(outputs: int, x: Tensor, down: Tensor, up: Tensor, *others: Tensor) -> bool:

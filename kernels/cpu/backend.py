@@ -163,9 +163,8 @@ def linear(x: Tensor, weight: Packed, bias: Tensor | None, fast: bool, *factors:
     else:
         slab = tokens if _NAMES[dtype] == unit.decodes_to else max(1, _SLAB_BYTES // (4 * columns))
     parts = _ceil(tokens, slab)
-    for x_part, out_part in (
-        zip(x.tensor_split(parts), out.tensor_split(parts), strict=True) if parts > 1 else [(x, out)]
-    ):
+    slabs = zip(x.tensor_split(parts), out.tensor_split(parts), strict=True) if parts > 1 else [(x, out)]
+    for x_part, out_part in slabs:
         low_rank = [_low_rank(x_part, *factors)] if factors else []
         _sum_into(out_part, bias, _product(unit, x_part, weight), *low_rank)
     return result
