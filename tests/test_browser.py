@@ -64,6 +64,10 @@ def choose(page, kind, widget, value):
     page.locator(".litecontextmenu").get_by_text(value, exact=True).click()
 
 
+def command(page, name):
+    page.evaluate("(name) => app.extensionManager.command.execute(name)", name)
+
+
 def run(page):
     page.get_by_test_id("queue-button").click()
 
@@ -86,7 +90,9 @@ def test_add_the_loader_pick_a_file_read_its_summary_and_draw(page, base):
     del graph["model"], graph["sampler"]["inputs"]["model"]
     load(page, page.evaluate(browser.LAY_OUT, graph))
 
-    page.mouse.dblclick(150, 550)
+    page.mouse.move(150, 550)
+    # Not a double click: ComfyUI ignores one whose presses share a timestamp, as scripted ones often do.
+    command(page, "Workspace.SearchBox.Toggle")
     page.get_by_role("dialog").get_by_role("combobox").fill("Load Diffusion Model (Nibble)")
     page.get_by_role("option").filter(has_text="Load Diffusion Model (Nibble)").first.click()
     page.get_by_role("dialog").wait_for(state="hidden")
@@ -185,11 +191,11 @@ def test_an_installed_packs_loader_stays_until_the_switch(page):
     before = load(page, workflow)
     assert before["1"]["class_type"] == "LoaderGGUFAdvanced"
 
-    page.evaluate("() => app.extensionManager.command.execute('Nibble.Switch')")
+    command(page, "Nibble.Switch")
 
     ours = node("NibbleLoadModel", model_name=TINY, quantize="none", compute="auto", add_on="none")
     assert prompt(page) == before | {"1": ours}
-    page.evaluate("() => app.extensionManager.command.execute('Comfy.Undo')")
+    command(page, "Comfy.Undo")
     assert prompt(page) == before
 
 
