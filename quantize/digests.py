@@ -7,18 +7,33 @@ import os
 import sys
 import threading
 import weakref
+import zlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from pathlib import Path
 
 _PIECE = 1 << 27  # large, since the thread must win the interpreter's lock back after each
+_FAT_TICK = 10**7  # ns. Its times are whole ticks, and it keeps no time of change that a copy could not set
+_SAMPLES, _SAMPLE_BYTES = 256, 4096
 _running: weakref.WeakValueDictionary[tuple[int, ...], Future[str]] = weakref.WeakValueDictionary()
 
 
 def state(path: Path) -> tuple[int, ...]:
     """Differs once the file is written or replaced. A copy can set the time of modification, but not of change."""
     status = os.stat(path)
-    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, _changed(path, status)
+    changed = _changed(path, status)
+    sampled = () if changed % _FAT_TICK or not os.path.isfile(path) else (_sampled(path, status.st_size),)
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, changed, *sampled
+
+
+def _sampled(path: Path, size: int) -> int:
+    """A checksum of pieces from all over the file: another model of the same size differs in them."""
+    checksum = 0
+    with open(path, "rb") as file:
+        for start in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):
+            file.seek(start)
+            checksum = zlib.crc32(file.read(_SAMPLE_BYTES), checksum)
+    return checksum
 
 
 def _changed(path: Path, status: os.stat_result) -> int:

@@ -198,6 +198,17 @@ def test_the_key_follows_content_config_preset_and_recipe_version(source, root, 
     assert len({*entries, cache.quantized(source, "Q4_0", root)}) == 5
 
 
+def test_an_overwritten_source_is_noticed_on_a_disk_without_times_of_change(source, root, monkeypatch):
+    monkeypatch.setattr(digests, "_changed", lambda path, status: status.st_mtime_ns)  # as FAT and exFAT give it
+    for seed in (1, 2):
+        source.write_bytes(saved(source.with_name("other.sft"), toy(seed)).read_bytes())
+        os.utime(source, (10**9, 10**9))
+        entry = cache.quantized(source, "Q8_0", root)
+        assert values_in(entry)["head.weight"].equal(toy(seed)["head.weight"].float())
+    monkeypatch.setattr(digests, "begin", pytest.fail)
+    assert cache.quantized(source, "Q8_0", root) == entry
+
+
 def test_a_source_that_would_not_shrink_is_loaded_as_it_is(source, root):
     for made, asked in (("Q4_0", "Q8_0"), ("fp8_e4m3", "Q8_0"), ("BF16", "BF16")):
         path, _ = quantize(source, made)
