@@ -9,7 +9,7 @@ import tempfile
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -72,19 +72,9 @@ class Pool:
             "dynamic": comfy.memory_management.aimdo_enabled,
             "address": address,
         }
-        if listens:  # left to itself, a TCPStore listens on every interface
-            bound = socket.create_server((address, 0))
-            setup["store"] = bound.getsockname()
-            store = group.store_at(*setup["store"], is_master=True, master_listen_fd=bound.detach())
-        else:
-            # Windows removes no file that a dying worker still has open.
-            folder = self._resources.enter_context(
-                tempfile.TemporaryDirectory(prefix="nibble-", ignore_cleanup_errors=True)
-            )
-            setup["store"] = [str(Path(folder, "store"))]
-            store = group.store_at(*setup["store"])
         logging.info("Nibble: starting ranks on %s", ", ".join(self.devices[1:]))
         with socket.create_server((address, port)) if listens else contextlib.nullcontext() as server:
+            setup["store"], store = self._open_store(address, listens)  # second, or it might be given the server's port
             for rank, device in enumerate(self.devices[1:], 1):
                 worker = self._accept(rank, server) if device == REMOTE else self._spawn(rank, device)
                 self.workers.append(worker)
@@ -96,6 +86,17 @@ class Pool:
         self._resources.callback(group.leave)
         group.join(store, 0, ranks, torch.device(self.devices[0]), setup["nccl"], address, self._attend)
         group.require_others = self._require_whole if listens else None
+
+    def _open_store(self, address: str, listens: bool) -> tuple[Sequence[Any], Any]:
+        """Where the workers find the store, and the store."""
+        if listens:  # left to itself, a TCPStore listens on every interface
+            bound = socket.create_server((address, 0))
+            place = bound.getsockname()
+            return place, group.store_at(*place, is_master=True, master_listen_fd=bound.detach())
+        # Windows removes no file that a dying worker still has open.
+        folder = tempfile.TemporaryDirectory(prefix="nibble-", ignore_cleanup_errors=True)
+        path = str(Path(self._resources.enter_context(folder), "store"))
+        return [path], group.store_at(path)
 
     def _spawn(self, rank: int, device: str) -> Worker:
         command = [*WORKER, "--pipe", f"--comfyui={Path(comfy.cli_args.__file__).parents[1]}"]
