@@ -90,7 +90,7 @@ def test_add_the_loader_pick_a_file_read_its_summary_and_draw(page, base):
     del graph["model"], graph["sampler"]["inputs"]["model"]
     load(page, page.evaluate(browser.LAY_OUT, graph))
 
-    page.mouse.move(150, 550)
+    page.mouse.move(150, 550)  # near an edge, the canvas would pan while the node is placed
     # Not a double click: ComfyUI ignores one whose presses share a timestamp, as scripted ones often do.
     command(page, "Workspace.SearchBox.Toggle")
     page.get_by_role("dialog").get_by_role("combobox").fill("Load Diffusion Model (Nibble)")

@@ -18,6 +18,7 @@ import torch
 from comfy_nibble.errors import ModelFileError
 from comfy_nibble.loaders import checks, gguf_file, report, stored
 from comfy_nibble.loaders.files import fingerprint, open_model_file
+from comfy_nibble.ops import ggml  # noqa: F401  # or the first read imports it, inside what a test measures
 from comfy_nibble.tests import gguf_files, libggml
 from comfy_nibble.tests.raw_gguf import ARRAY, STRING, Entry, RawGguf, text
 from comfy_nibble.tests.references import noise
