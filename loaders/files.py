@@ -8,6 +8,7 @@ from pathlib import Path
 
 from comfy_nibble.errors import ModelFileError
 from comfy_nibble.loaders import checks, gguf_file, safetensors_file, stored
+from comfy_nibble.loaders.stamps import Stamp, stamp
 from comfy_nibble.loaders.stored import DOWNLOAD_AGAIN, MappedFile, ModelFile, damaged
 
 CONTAINERS = {".gguf": "GGUF", ".safetensors": "safetensors", ".sft": "safetensors"}
@@ -44,9 +45,17 @@ def open_model_file(path: str | os.PathLike[str]) -> ModelFile:
 
 
 def fingerprint(path: Path) -> tuple[tuple[int, int, int], ...]:
-    """Differs once the file, or another part of its model, is written, replaced or removed. Opens nothing."""
-    paths = dict.fromkeys([path, config_path(path), *_numbered_parts(path)])
-    return tuple((s.st_ino, s.st_size, s.st_mtime_ns) for s in map(os.stat, filter(os.path.exists, paths)))
+    """For refusing a model whose files were written, replaced or removed. A new link or permission leaves it alone."""
+    return tuple((s.st_ino, s.st_size, s.st_mtime_ns) for s in map(os.stat, _members(path)))
+
+
+def cache_key(path: Path) -> tuple[Stamp, ...]:
+    """For reusing what was made from a model. It also differs after a copy that keeps the size and the date."""
+    return tuple(map(stamp, _members(path)))
+
+
+def _members(path: Path) -> list[Path]:
+    return list(filter(os.path.exists, dict.fromkeys([path, config_path(path), *_numbered_parts(path)])))
 
 
 def config_path(path: Path) -> Path:

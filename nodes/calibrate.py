@@ -7,7 +7,7 @@ from typing import Any
 import folder_paths
 from comfy_api.latest import io
 
-from comfy_nibble.loaders.files import fingerprint
+from comfy_nibble.loaders.files import cache_key
 from comfy_nibble.nodes import on_load
 from comfy_nibble.nodes.quantize import CalibrationType, numbered, pictured, reported, schema
 
@@ -96,7 +96,7 @@ class LoadCalibration(io.ComfyNode):
 
     @classmethod
     def fingerprint_inputs(cls, calibration_name: str) -> Any:
-        return fingerprint(_path(calibration_name))
+        return cache_key(_path(calibration_name))
 
     @classmethod
     def execute(cls, calibration_name: str) -> io.NodeOutput:

@@ -9,7 +9,7 @@ import nodes
 import torch
 from comfy_api.latest import io
 
-from comfy_nibble.loaders.files import fingerprint
+from comfy_nibble.loaders.files import cache_key
 from comfy_nibble.nodes import folders, on_load
 from comfy_nibble.nodes.loaders import CATEGORY, compute_input
 
@@ -67,7 +67,7 @@ class LoadTextEncoder(io.ComfyNode):
         names = [inputs.get(f"name{n}", "none") for n in (1, 2, 3, 4)]
         paths = [folders.path("text_encoders", name) for name in (*names, mmproj) if name not in _NO_FILE]
         beside = [found for path in paths for found in towers.candidates(path.parent)] if mmproj == "auto" else []
-        return [fingerprint(path) for path in (*paths, *beside)]
+        return [cache_key(path) for path in (*paths, *beside)]
 
     @classmethod
     def execute(
@@ -109,7 +109,7 @@ class LoadCheckpoint(io.ComfyNode):
 
     @classmethod
     def fingerprint_inputs(cls, ckpt_name: str, **_: Any) -> Any:
-        return fingerprint(folders.path("checkpoints", ckpt_name))
+        return cache_key(folders.path("checkpoints", ckpt_name))
 
     @classmethod
     def execute(cls, ckpt_name: str, quantize: str = "none", compute: str = "auto") -> io.NodeOutput:
@@ -140,7 +140,7 @@ class LoadVAE(io.ComfyNode):
 
     @classmethod
     def fingerprint_inputs(cls, vae_name: str) -> Any:
-        return vae_name in folders.vaes_of_comfyui() or fingerprint(folders.path("vae", vae_name))
+        return vae_name in folders.vaes_of_comfyui() or cache_key(folders.path("vae", vae_name))
 
     @classmethod
     def execute(cls, vae_name: str) -> io.NodeOutput:
@@ -166,7 +166,7 @@ class LoadControlNet(io.ComfyNode):
 
     @classmethod
     def fingerprint_inputs(cls, control_net_name: str, **_: Any) -> Any:
-        return fingerprint(folders.path("controlnet", control_net_name))
+        return cache_key(folders.path("controlnet", control_net_name))
 
     @classmethod
     def execute(cls, control_net_name: str, quantize: str = "none", compute: str = "auto") -> io.NodeOutput:

@@ -4,7 +4,7 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from comfy_nibble.loaders.files import fingerprint, open_model_file
+from comfy_nibble.loaders.files import cache_key, open_model_file
 from comfy_nibble.nodes import folders
 from comfy_nibble.nodes.quantize import pictured, schema
 
@@ -25,7 +25,7 @@ class Inspect(io.ComfyNode):
 
     @classmethod
     def fingerprint_inputs(cls, source: str) -> Any:
-        return fingerprint(folders.path(*folders.split(source)))
+        return cache_key(folders.path(*folders.split(source)))
 
     @classmethod
     def execute(cls, source: str) -> io.NodeOutput:

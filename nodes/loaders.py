@@ -5,7 +5,7 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from comfy_nibble.loaders.files import fingerprint
+from comfy_nibble.loaders.files import cache_key
 from comfy_nibble.nodes import folders, on_load
 from comfy_nibble.ops import compute
 
@@ -54,7 +54,7 @@ class LoadModel(io.ComfyNode):
 
     @classmethod
     def fingerprint_inputs(cls, model_name: str, add_on: str = "none", **_: Any) -> Any:
-        return [fingerprint(folders.path("diffusion_models", name)) for name in (model_name, add_on) if name != "none"]
+        return [cache_key(folders.path("diffusion_models", name)) for name in (model_name, add_on) if name != "none"]
 
     @classmethod
     def execute(

@@ -9,7 +9,7 @@ import folder_paths
 from comfy_api.latest import io, ui
 
 from comfy_nibble.errors import NibbleError
-from comfy_nibble.loaders.files import fingerprint
+from comfy_nibble.loaders.files import cache_key
 from comfy_nibble.nodes import folders, on_load
 from comfy_nibble.nodes.loaders import compute_input
 from comfy_nibble.quantize import presets
@@ -183,7 +183,7 @@ class QuantizeFile(io.ComfyNode):
 
     @classmethod
     def fingerprint_inputs(cls, source: str, **_: Any) -> Any:
-        return fingerprint(folders.path(*folders.split(source)))
+        return cache_key(folders.path(*folders.split(source)))
 
     @classmethod
     def execute(cls, source: str, preset: str, recipe: Any = None, calibration: Any = None) -> io.NodeOutput:

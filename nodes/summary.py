@@ -10,7 +10,7 @@ import torch
 
 from comfy_nibble.errors import NibbleError
 from comfy_nibble.loaders import dialects, kinds, report
-from comfy_nibble.loaders.files import fingerprint, open_model_file
+from comfy_nibble.loaders.files import cache_key, open_model_file
 from comfy_nibble.loaders.stored import ModelFile
 from comfy_nibble.loaders.units import as_size
 from comfy_nibble.nodes import folders
@@ -51,12 +51,12 @@ def summary(inputs: dict[str, str]) -> list[str]:
         if name not in folders.names(folder):  # so that nothing outside the model folders is ever opened
             raise NibbleError(f"{name} is not in models/{folder}. Put it there and press R, or choose another file.")
         path = folders.path(folder, name)
-        line, size, kind = _facts(path, fingerprint(path))
+        line, size, kind = _facts(path, cache_key(path))
         lines.append(line)
         if kind.folder not in (None, folder) and kind is not kinds.CHECKPOINT and "source" not in inputs:
             raise NibbleError(f"{name} is a {kind.name}. {kind.advice}")
         if chain:
-            whole, model = _planned_sizes(path, fingerprint(path), chain, inputs.get("rules", ""), on_load)
+            whole, model = _planned_sizes(path, cache_key(path), chain, inputs.get("rules", ""), on_load)
             planned = model if "preset" in inputs and "source" not in inputs else whole  # a MODEL has no VAE or text
             lines.append(f"As {chain[-1]}: about {as_size(planned)}" if planned else f"As {chain[-1]}: no smaller")
             size = planned or size
@@ -83,7 +83,7 @@ def fit(size: int, device: torch.device) -> str:
 
 
 @functools.lru_cache(maxsize=256)
-def _facts(path: Path, _fingerprint: Any) -> Facts:
+def _facts(path: Path, _cache_key: Any) -> Facts:
     file = open_model_file(path)
     found, kind = report.describe(file), kinds.kind_of(file)
     if found["problems"]:
@@ -112,7 +112,7 @@ def _main_types(types: list[dict[str, Any]], size: int) -> str:
 
 
 @functools.lru_cache(maxsize=256)
-def _planned_sizes(path: Path, _fingerprint: Any, chain: tuple[str, ...], rules: str, on_load: bool) -> tuple[int, int]:
+def _planned_sizes(path: Path, _cache_key: Any, chain: tuple[str, ...], rules: str, on_load: bool) -> tuple[int, int]:
     """Of the file and of its main model, after each preset in turn. 0 if nothing changes.
 
     The first preset is a loader's if `on_load`, and the last has the rules.

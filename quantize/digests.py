@@ -1,10 +1,8 @@
 """A source's sha256, worked out beside the other work. Imports no torch, so a command can start it first."""
 
-import ctypes
 import hashlib
 import mmap
 import os
-import sys
 import threading
 import weakref
 import zlib
@@ -12,18 +10,18 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from pathlib import Path
 
+from comfy_nibble.loaders.stamps import stamp
+
 _PIECE = 1 << 27  # large, since the thread must win the interpreter's lock back after each
-_FAT_TICK = 10**7  # ns. Its times are whole ticks, and it keeps no time of change that a copy could not set
+_FAT_TICK = 10**7  # ns. FAT and exFAT count in these, and keep no time of change
 _SAMPLES, _SAMPLE_BYTES = 256, 4096
 _running: weakref.WeakValueDictionary[tuple[int, ...], Future[str]] = weakref.WeakValueDictionary()
 
 
 def state(path: Path) -> tuple[int, ...]:
-    """Differs once the file is written or replaced. A copy can set the time of modification, but not of change."""
-    status = os.stat(path)
-    changed = _changed(path, status)
-    sampled = () if changed % _FAT_TICK or not os.path.isfile(path) else (_sampled(path, status.st_size),)
-    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, changed, *sampled
+    """The file's stamp. Where its times are coarse and may hide a write, also a sample of its content."""
+    known = stamp(path)
+    return known if known.changed % _FAT_TICK or not os.path.isfile(path) else (*known, _sampled(path, known.size))
 
 
 def _sampled(path: Path, size: int) -> int:
@@ -34,18 +32,6 @@ def _sampled(path: Path, size: int) -> int:
             file.seek(start)
             checksum = zlib.crc32(file.read(_SAMPLE_BYTES), checksum)
     return checksum
-
-
-def _changed(path: Path, status: os.stat_result) -> int:
-    if sys.platform == "win32" and os.path.isfile(path):  # where `st_ctime` is the time of creation
-        import msvcrt
-
-        basic_info = (ctypes.c_int64 * 5)()  # FILE_BASIC_INFO: created, read, written, changed, attributes
-        with open(path, "rb") as file:
-            handle = ctypes.c_void_p(msvcrt.get_osfhandle(file.fileno()))
-            ctypes.windll.kernel32.GetFileInformationByHandleEx(handle, 0, basic_info, ctypes.sizeof(basic_info))
-        return int(basic_info[3]) or status.st_ctime_ns  # FAT keeps none
-    return status.st_ctime_ns
 
 
 def begin(path: Path) -> Future[str]:

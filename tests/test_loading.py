@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import os
+import time
 
 import comfy.model_management as host
 import comfy.ops
@@ -288,6 +290,18 @@ def test_the_node_lists_both_kinds_of_file_and_notices_a_new_one(flux, tmp_path,
     (tmp_path / "a.gguf").unlink()
     (tmp_path / "a.gguf").write_bytes(b"another")
     assert LoadModel.fingerprint_inputs(model_name="a.gguf", compute="exact") != before
+
+
+def test_the_node_notices_a_copy_that_keeps_the_size_and_the_date(tmp_path, monkeypatch):
+    monkeypatch.setitem(folder_paths.folder_names_and_paths, "diffusion_models", ([str(tmp_path)], set()))
+    (path := tmp_path / "a.gguf").write_bytes(b"first")
+    os.utime(path, (1, 1))
+    before = LoadModel.fingerprint_inputs(model_name="a.gguf")
+    assert path.read_bytes() and LoadModel.fingerprint_inputs(model_name="a.gguf") == before
+    time.sleep(0.02)  # a tick of the file system's clock
+    path.write_bytes(b"other")
+    os.utime(path, (1, 1))
+    assert LoadModel.fingerprint_inputs(model_name="a.gguf") != before
 
 
 def test_a_host_that_lacks_a_hook_is_told_which_version_it_needs(monkeypatch):

@@ -13,7 +13,7 @@ import pytest
 from comfy_nibble import cli
 from comfy_nibble.commands.comfyui import PACK
 from comfy_nibble.errors import NibbleError
-from comfy_nibble.loaders import files
+from comfy_nibble.loaders import files, stamps
 from comfy_nibble.loaders.model import load_model
 from comfy_nibble.quantize import cache, convert, digests, disk, families, store, writers
 from comfy_nibble.tests import host_models
@@ -199,7 +199,7 @@ def test_the_key_follows_content_config_preset_and_recipe_version(source, root, 
 
 
 def test_an_overwritten_source_is_noticed_on_a_disk_without_times_of_change(source, root, monkeypatch):
-    monkeypatch.setattr(digests, "_changed", lambda path, status: status.st_mtime_ns)  # as FAT and exFAT give it
+    monkeypatch.setattr(stamps, "_changed", lambda path, status: status.st_mtime_ns)  # as FAT and exFAT give it
     for seed in (1, 2):
         source.write_bytes(saved(source.with_name("other.sft"), toy(seed)).read_bytes())
         os.utime(source, (10**9, 10**9))

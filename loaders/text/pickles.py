@@ -8,14 +8,14 @@ import safetensors.torch
 from torch import Tensor
 
 from comfy_nibble.loaders import kinds, tracking
-from comfy_nibble.loaders.files import CONTAINERS, fingerprint
+from comfy_nibble.loaders.files import CONTAINERS, cache_key
 
 
 def readable(path: Path, scratch: Path) -> Path:
     """`path`, or for a PyTorch file a safetensors copy under `scratch`, which is made once."""
     if path.suffix.lower() in CONTAINERS:
         return path
-    version = hashlib.sha256(repr((path, fingerprint(path))).encode()).hexdigest()[:16]
+    version = hashlib.sha256(repr((path, cache_key(path))).encode()).hexdigest()[:16]
     copy = scratch / f"nibble-{version}" / f"{path.name}.safetensors"
     if not copy.exists():
         copy.parent.mkdir(parents=True, exist_ok=True)
