@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,6 +19,7 @@ from comfy_nibble.quantize.report import Report
 from comfy_nibble.quantize.sources import Source
 
 FORMAT_VERSION = 1  # of the `nibble.` keys and of how tensors are stored; docs/quantize.md describes it
+NOTES_ROOM = 128  # bytes that a size target leaves for `write`'s notes
 _LONGEST_NAME = 127  # bytes that ComfyUI-GGUF's patched llama.cpp and stable-diffusion.cpp allow
 
 
@@ -49,11 +50,16 @@ def check_target(source: Source, target: Path, overwrite: bool) -> None:
 
 
 def write(
-    plan: Plan, target: Path, progress: Progress = lambda *_: None, overwrite: bool = False, sha256: str | None = None
+    plan: Plan,
+    target: Path,
+    progress: Progress = lambda *_: None,
+    overwrite: bool = False,
+    sha256: str | None = None,
+    notes: Mapping[str, str] | None = None,
 ) -> Report:
-    """`sha256` is the source's, if it is known already."""
+    """`sha256` is the source's, if it is known already. `notes` go into the file's metadata."""
     check_target(plan.source, target, overwrite)
-    plan = _with_final_names(plan)
+    plan = _with_final_names(with_notes(plan, notes or {}))
     source, encoder = plan.source, Encoder(plan, progress)
     kind = writers.GGUFWriter if plan.container == GGUF else writers.SafetensorsWriter
     blank = _metadata(plan, "0" * 64)
@@ -72,10 +78,14 @@ def write(
     return report
 
 
+def with_notes(plan: Plan, notes: Mapping[str, str]) -> Plan:
+    return replace(plan, source=replace(plan.source, metadata={**plan.source.metadata, **notes}))
+
+
 def header_size(plan: Plan) -> int:
     """Of the plan's GGUF, whatever types its tensors get."""
     plan = _with_final_names(plan)
-    return writers.GGUFWriter.room(plan, _metadata(plan, "0" * 64))
+    return writers.GGUFWriter.room(plan, _metadata(plan, "0" * 64)) + NOTES_ROOM
 
 
 def _with_final_names(plan: Plan) -> Plan:
@@ -106,7 +116,7 @@ def _metadata(plan: Plan, sha256: str) -> writers.Metadata:
     ours = {
         "format_version": str(FORMAT_VERSION),
         "recipe_version": str(families.RECIPE_VERSION),
-        "preset": plan.preset.name,
+        "preset": plan.label,
         "family": source.family.name,
         "source.name": source.name,
         "source.sha256": source.file and sha256,

@@ -67,6 +67,18 @@ class Plan:
         return sum(step.size for step in self.steps)
 
     @property
+    def label(self) -> str:
+        """The preset's name, unless most weights are left in coarser types: then the commonest of those."""
+        if self.recipe.size:
+            return self.preset.name
+        held = Counter[str]()
+        for step in self.steps:
+            if step.outcome == LEFT_ALONE and step.type in FORMATS and bits(step.type) < bits(self.preset.type):
+                held[step.type] += step.weight.numel
+        matrices = sum(step.weight.numel for step in self.steps if step.outcome != KEPT)
+        return held.most_common(1)[0][0] if 2 * held.total() > matrices else self.preset.name
+
+    @property
     def error_share(self) -> float:
         """Tells `compute=auto` that the result has less error than its types suggest."""
         inherited = self.source.error_share if any(step.outcome == LEFT_ALONE for step in self.steps) else 1.0

@@ -20,6 +20,10 @@ class Report:
     done: list[Done]
     share: float | None = None  # of the baked change, where the source was already quantized
 
+    @property
+    def label(self) -> str:
+        return self.plan.label
+
     def require_size(self, size: int) -> None:
         """A size target is planned from a few rows of each tensor, which can miss a value that its type cannot hold."""
         if size > self.plan.recipe.size > 0:
@@ -44,7 +48,7 @@ class Report:
 def summary(plan: Plan, steps: Sequence[Step]) -> list[str]:
     source, preset = plan.source, plan.preset
     before, after = sum(step.weight.size for step in steps), sum(step.size for step in steps)
-    lines = [f"{source.name} ({source.family.name}) to {preset.name}: {as_size(before)} -> {as_size(after)}"]
+    lines = [f"{source.name} ({source.family.name}) to {plan.label}: {as_size(before)} -> {as_size(after)}"]
     titles = {
         plans.QUANTIZED: "Quantized",
         plans.KEPT: "Kept in high precision",
