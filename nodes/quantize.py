@@ -87,8 +87,7 @@ class Recipe(io.ComfyNode):
                     default=0.0,
                     min=0.0,
                     max=10000.0,
-                    step=0.01,
-                    round=False,
+                    step=1e-9,  # one byte: the page rounds a value to its step's decimals, whatever `round` says
                     tooltip="In GB of 1,000,000,000 bytes. Each tensor gets the GGUF type that loses least within "
                     "this size. 0 leaves the types to the preset.",
                 ),
