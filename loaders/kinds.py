@@ -16,6 +16,11 @@ class Kind:
     def advice(self) -> str:
         return f"Put it in models/{self.folder} and load it with the {self.node} node."
 
+    @property
+    def is_for_comfyuis_loader(self) -> bool:
+        """No node of ours loads it, so it must stay a plain safetensors file."""
+        return self.node is not None and not self.node.startswith("Nibble")
+
 
 DIFFUSION_MODEL = Kind("diffusion model", "diffusion_models", "NibbleLoadModel")
 CHECKPOINT = Kind("checkpoint", "checkpoints", "NibbleLoadCheckpoint")
@@ -24,6 +29,7 @@ VISION_TOWER = Kind("text encoder's vision tower (mmproj)", "text_encoders", "Ni
 CLIP_VISION = Kind("CLIP vision model", "clip_vision", "CLIPVisionLoader")
 VAE = Kind("VAE", "vae", "NibbleLoadVAE")
 CONTROLNET = Kind("ControlNet", "controlnet", "NibbleLoadControlNet")
+MODEL_PATCH = Kind("model patch", "model_patches", "ModelPatchLoader")
 LORA = Kind("LoRA", "loras", "LoraLoader")
 ADD_ON = Kind("VACE module, which adds to a Wan model", "diffusion_models", "NibbleLoadModel")
 UNKNOWN = Kind("model of an unknown kind")
@@ -33,18 +39,32 @@ _TIMESTEP = r"^(?!vae\.|first_stage_model\.|decoder\.(up|mid|last|timestep|time_
 )
 _DECODER = r"(^|\.)decoder\.(conv_in|conv1|up|up_blocks|upsamples|mid|middle|\d+)\.|^(taesd_decoder|vocoder)\."
 _TOKENS = r"(^|\.)(token_embd|embed_tokens|token_embedding|word_embeddings|shared)\.weight$"
+# MiniMax H3 pruned of its timestep layers, SAM 3, RT-DETR and Depth Anything 3 load as diffusion models too.
+_WITHOUT_TIMESTEP = (
+    r"(^|\.)(video_patch_proj|detector\.backbone|encoder\.pan_blocks|backbone\.embeddings\.patch_embeddings)\."
+)
+# Anima's LLLite, Qwen-Image's blockwise ControlNet, USO, Z-Image's Fun ControlNet, Uni3C and SUPIR.
+_PATCH = (
+    r"^(lllite_conditioning1|controlnet_blocks\.0\.y_rms|feature_embedder\.mid_layer_norm|control_all_x_embedder"
+    r"|controlnet_patch_embedding|(model\.diffusion_model\.)?project_modules)\."
+)
+# CLIP and SigLIP, OpenCLIP, DINOv2 and DINOv3.
+_IMAGE_ENCODER = r"^(vision_model\.|visual\.transformer\.resblocks\.|(encoder\.)?layer\.\d+\.layer_scale2\.)"
 # The first kind wins of which every pattern matches some name.
 _SIGNS = [
     # Merges leave stray LoRA and ControlNet tensors in many checkpoints.
     (CHECKPOINT, [r"^model\.diffusion_model\.", r"^(vae|first_stage_model)\.decoder\."]),
+    (MODEL_PATCH, [_PATCH]),
     (CONTROLNET, [r"^lora_controlnet$|(^|\.)(input_hint_block|controlnet_\w+|control_img_in|after_proj_list)\."]),
     (LORA, [r"[._](lora_(up|down|[ABab])|lora\.(up|down)|lokr_w1|hada_w1_a|oft_blocks)\b"]),
     (CHECKPOINT, [_TIMESTEP, r"^(vae|first_stage_model|text_encoders|cond_stage_model|conditioner\.embedders)\."]),
     (DIFFUSION_MODEL, [_TIMESTEP]),
+    (DIFFUSION_MODEL, [_WITHOUT_TIMESTEP]),
+    (MODEL_PATCH, [r"^audio_proj\.proj1\."]),  # MultiTalk, which some Wan files have merged in
     (ADD_ON, [r"(^|\.)vace_blocks\."]),
     (TEXT_ENCODER, [_TOKENS]),
     (VISION_TOWER, [r"^[va]\.blk\."]),
-    (CLIP_VISION, [r"^vision_model\."]),
+    (CLIP_VISION, [_IMAGE_ENCODER]),
     (VAE, [_DECODER]),
 ]
 
