@@ -20,6 +20,7 @@ from comfy_nibble.quantize.sources import Source
 
 FORMAT_VERSION = 1  # of the `nibble.` keys and of how tensors are stored; docs/quantize.md describes it
 NOTES_ROOM = 128  # bytes that a size target leaves for `write`'s notes
+UNCHECKED = "ComfyUI was not found, so the output was read back but not loaded."
 _LONGEST_NAME = 127  # bytes that ComfyUI-GGUF's patched llama.cpp and stable-diffusion.cpp allow
 
 
@@ -74,8 +75,9 @@ def write(
         report = Report(plan, encoder.done, share)
         report.require_size(writer.start + writer.end)
         _verify(Path(file.name), report, writer.entries)
+        note = source.check_output(Path(file.name)) if source.check_output else UNCHECKED
         encoder.tick()
-    return report
+    return replace(report, check=note)
 
 
 def with_notes(plan: Plan, notes: Mapping[str, str]) -> Plan:
@@ -85,7 +87,7 @@ def with_notes(plan: Plan, notes: Mapping[str, str]) -> Plan:
 def header_size(plan: Plan) -> int:
     """Of the plan's GGUF, whatever types its tensors get."""
     plan = _with_final_names(plan)
-    return writers.GGUFWriter.room(plan, _metadata(plan, "0" * 64)) + NOTES_ROOM
+    return writers.GGUFWriter.room(plan, _metadata(plan, "0" * 64))
 
 
 def _with_final_names(plan: Plan) -> Plan:

@@ -10,12 +10,13 @@ from torch import Tensor
 
 from comfy_nibble.errors import NibbleError
 from comfy_nibble.kernels import routes
-from comfy_nibble.kernels.encode import ENCODABLE, NotFiniteError, OutOfRangeError, encode_with_error
+from comfy_nibble.kernels.encode import ENCODABLE, Encoded, NotFiniteError, OutOfRangeError, encode_with_error
 from comfy_nibble.kernels.encode.feedback import encode_with_feedback
 from comfy_nibble.kernels.encode.hessian import factorized
 from comfy_nibble.kernels.formats import Packed
+from comfy_nibble.loaders import shapes
 from comfy_nibble.loaders.stored import DTYPES
-from comfy_nibble.ops import ggml
+from comfy_nibble.ops import ggml, watching
 from comfy_nibble.quantize import native, plans, sources
 from comfy_nibble.quantize.plans import Plan, Step
 
@@ -50,6 +51,12 @@ class Done:
     def error(self) -> float:
         return math.sqrt(self.squared_error / self.squared_norm) if self.squared_norm else 0.0
 
+    def add(self, encoded: Encoded, exact: Tensor) -> None:
+        self.squared_error += encoded.squared_error
+        self.squared_norm += encoded.squared_norm
+        if not encoded.squared_norm and self.step.type not in ("F32", "BF16") and sources.peak(exact):
+            self.count(torch.zeros_like(exact), exact)  # so tiny that even the squares are zero
+
     def count(self, found: Tensor, exact: Tensor) -> None:
         self.squared_error += _squares(found - exact)
         self.squared_norm += _squares(exact)
@@ -68,9 +75,9 @@ class Encoder:
         self._read, self._total = 0, sum(step.weight.size for step in plan.steps)
 
     def tick(self, size: int = 0) -> None:
-        self.progress(min(self._read + size, self._total), self._total)
-        self.plan.source.require_unchanged()
+        self.plan.source.report(self.progress, min(self._read + size, self._total), self._total)
 
+    @watching.in_use()
     def run(self, step: Step, take: Callable[[Iterator[Piece]], None]) -> None:
         """`take` consumes the step's tensors. If it is called again, it must drop what the first call gave it."""
         self.tick()
@@ -109,6 +116,9 @@ class Encoder:
 
     def _converted(self, done: Done) -> Iterator[Tensor]:
         step = done.step
+        if step.is_folded:
+            yield from self._folded(done)
+            return
         chunks = step.hessian and factorized(step.hessian)
         size = min(_FEEDBACK_SLAB, _FEEDBACK_ROWS * step.weight.shape[1]) if chunks else sources.SLAB
         importance = step.importance
@@ -122,16 +132,27 @@ class Encoder:
                     if index == 0 and importance is None and step.type not in DTYPES:
                         importance = guessed_importance(slab)
                     encoded = encode_with_error(slab, ENCODABLE[step.type], importance)
-                done.squared_error += encoded.squared_error
-                done.squared_norm += encoded.squared_norm
-                if not encoded.squared_norm and step.type not in ("F32", "BF16") and sources.peak(slab):
-                    done.count(torch.zeros_like(slab), slab)  # so tiny that even the squares are zero
+                done.add(encoded, slab)
                 yield encoded.blocks
             else:
                 _finite_peak(slab)
                 codes = slab.to(DTYPES[step.type])
                 done.count(codes.float(), slab.float())
                 yield codes
+        _require_kept(done)
+
+    def _folded(self, done: Done) -> Iterator[Tensor]:
+        """Encodes several rows as one, so many that they make whole blocks."""
+        step = done.step
+        fmt = ENCODABLE[step.type]
+        columns = math.prod(step.weight.shape[1:])
+        joined = fmt.block_weights // math.gcd(columns, fmt.block_weights)
+        importance = None if step.importance is None else step.importance.repeat(joined)
+        rows = shapes.reshaped(step.weight.values(), (step.weight.shape[0] // joined, joined * columns))
+        for slab in self._slabs(step, rows, sources.SLAB):
+            encoded = encode_with_error(slab, fmt, importance)
+            done.add(encoded, slab)
+            yield encoded.blocks
         _require_kept(done)
 
     def _native(self, done: Done) -> native.Layer:
@@ -157,7 +178,9 @@ def round_trip(kind: str, values: Tensor, peak: float) -> Tensor:
     if kind in DTYPES:
         return values.to(DTYPES[kind]).float()
     if kind in ENCODABLE:
-        return routes.decode(Packed(ENCODABLE[kind], encode_with_error(values, ENCODABLE[kind]).blocks), torch.float32)
+        fmt = ENCODABLE[kind]
+        padded = torch.nn.functional.pad(values, (0, -values.shape[1] % fmt.block_weights))  # a folded tensor's rows
+        return routes.decode(Packed(fmt, encode_with_error(padded, fmt).blocks), torch.float32)[:, : values.shape[1]]
     return native.encode(kind, values, peak)[1]
 
 

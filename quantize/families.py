@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 # Raise this with any change, here or in the presets, plans or encoders, that alters an output: it keys the cache.
-RECIPE_VERSION = 2
+RECIPE_VERSION = 3
 
 IN_A_BLOCK = re.compile(r"(^|\.)\d+\.([^.]+\.)*[^.\d][^.]*\.(\d+\.)*weight$|(blocks?|layers?)[._]?\d+\.")
 # For a model without numbered blocks. In the others, all that is outside the blocks is an input or output layer.
@@ -13,11 +13,6 @@ AT_AN_EDGE = re.compile(r"embed|_in\.|final|(^|[._])(head|in|out|input|output|fi
 CONTROL_OUTPUT = re.compile(r"^controlnet_\w*blocks\.|(before|after)_proj")
 TOKEN_TABLE = re.compile(
     r"(^|[._])(token_embd|embed_tokens\w*|word_embeddings|shared|lm_head)\.weight$|^output\.weight$"
-)
-# Tables, norms and routers: matrices that are not a Linear's.
-NOT_LINEAR = re.compile(
-    r"(embed(dings?|der|_tokens\w*)?|_emb[ds]?|_table|tokens?|shared|w[tp]e|attention_bias|rel_b|norm\d?|\.gate|router"
-    r"|gate_inp|conv1d)\.weight$"
 )
 TOKENIZER = re.compile(r"(spiece_model|tekken_model|tokenizer_json)$")
 
@@ -27,7 +22,10 @@ ROLES = {
     "down": re.compile(r"(ffn\.2|net\.2|down_proj|ffn_down|\.w2|DenseReluDense\.wo|mlp\.layer2|mlp\.c_proj)\.weight$"),
 }
 # ComfyUI's detection takes these layers' width from the stored tensor, which a 4-bit native format halves.
-WIDTH_IS_READ = re.compile(r"transformer_blocks\.0\.attn2\.to_k\.weight$|(^|\.)blocks\.0\.cross_attn\.k\.weight$")
+# Where ComfyUI is at hand, `built_model` asks it as well.
+WIDTH_IS_READ = re.compile(
+    r"(transformer_blocks\.0\.attn2\.to_k|(^|\.)blocks\.0\.(cross_attn\.k|norm1\.linear)|0\.self_attn\.to_qkv)\.weight$"
+)
 # Only its 10,240 rows tell T5-XXL from Pile-T5-XL and mT5-XL, whose scales ComfyUI's own loader ignores.
 T5_WIDTH = "encoder.block.23.layer.1.DenseReluDense.wi_1.weight"
 
@@ -57,7 +55,7 @@ DIFFUSION = [
     Family("HiDream", "hidream", r"^double_stream_blocks\.", r"caption_projection\."),
     Family("SDXL", "sdxl", r"^label_emb\.0\.0\."),
     Family("SD 1 or 2", "sd1", r"^input_blocks\."),
-    Family("Wan", "wan", r"^head\.modulation$|^vace_blocks\.", r"img_emb\.|_encoder\.|frame_packer\.|audio_injector\."),
+    Family("Wan", "wan", r"^head\.modulation$|^vace_blocks\.", r"img_emb\.|_encoder\.|frame_packer\."),
     Family("LTX", "ltxv", r"^patchify_proj\.", r"to_gate_logits\."),
     Family("Anima", "cosmos", r"^llm_adapter\.", r"llm_adapter\.|adaln_modulation"),
     Family("Cosmos", "cosmos", r"^blocks\.0\.mlp\.layer1\.|^blocks\.block0\.", r"(?i:adaln_modulation)"),
@@ -71,6 +69,7 @@ DIFFUSION = [
     Family("unknown", "flux", ""),
 ]
 _TOWERS = r"(^|\.)(visual|vision_model|vision_tower|audio_model)\..*(merger|patch_embed)"
+CLIP = Family("CLIP", "nibble", r"(^|\.)(text_model\.encoder\.layers|transformer\.resblocks)\.", scaled=False)
 TEXT = [
     Family("T5-XXL", "t5encoder", r"^(encoder\.block|enc\.blk)\.23\."),
     Family("T5", "t5encoder", r"^(encoder\.block|enc\.blk)\.", scaled=False),
@@ -78,7 +77,8 @@ TEXT = [
     Family("Gemma", "nibble", r"\.pre_feedforward_layernorm\.", _TOWERS),
     Family("Qwen3", "qwen3", r"^model\.layers\.0\.self_attn\.q_norm\.", _TOWERS),
     Family("language model", "nibble", r"layers\.0\.post_attention_layernorm\.|^blk\.", _TOWERS),
-    Family("CLIP or another encoder", "nibble", "", scaled=False),
+    CLIP,
+    Family("another encoder", "nibble", "", scaled=False),
 ]
 
 

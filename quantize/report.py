@@ -10,8 +10,13 @@ from comfy_nibble.loaders.units import as_size
 from comfy_nibble.quantize import plans
 from comfy_nibble.quantize.encoding import Done
 from comfy_nibble.quantize.plans import Plan, Step
+from comfy_nibble.quantize.presets import FLOATS, GGUF
+from comfy_nibble.quantize.roles import Role
+from comfy_nibble.quantize.selection import SMALL
+from comfy_nibble.quantize.tensor_types import bits
 
 _WORST = 5
+_FAR_ABOVE = 2.0  # bits a weight over the preset's own type
 
 
 @dataclass(frozen=True)
@@ -19,6 +24,7 @@ class Report:
     plan: Plan
     done: list[Done]
     share: float | None = None  # of the baked change, where the source was already quantized
+    check: str | None = None  # why the output was not loaded as a check
 
     @property
     def label(self) -> str:
@@ -39,6 +45,8 @@ class Report:
             lines.append(f"Kept because their values are too large or too small for the preset: {listed(names)}.")
         if self.share is not None:
             lines.append(f"The new types keep {min(self.share, 1):.0%} of what was baked in.")
+        if self.check:
+            lines.append(self.check)
         if worst := sorted((done for done in self.done if done.error), key=lambda done: -done.error)[:_WORST]:
             lines.append("Largest relative errors (RMS):")
             lines += [f"  {done.error:7.2%}  {done.step.type:8} {done.step.weight.name!r}" for done in worst]
@@ -48,7 +56,9 @@ class Report:
 def summary(plan: Plan, steps: Sequence[Step]) -> list[str]:
     source, preset = plan.source, plan.preset
     before, after = sum(step.weight.size for step in steps), sum(step.size for step in steps)
-    lines = [f"{source.name} ({source.family.name}) to {plan.label}: {as_size(before)} -> {as_size(after)}"]
+    average = 8 * after / max(1, sum(step.weight.numel for step in steps))
+    sizes = f"{as_size(before)} -> {as_size(after)}, {average:.2f} bits a weight"
+    lines = [f"{source.name} ({source.family.name}) to {plan.label}: {sizes}"]
     titles = {
         plans.QUANTIZED: "Quantized",
         plans.KEPT: "Kept in high precision",
@@ -57,15 +67,42 @@ def summary(plan: Plan, steps: Sequence[Step]) -> list[str]:
     for outcome, title in titles.items():
         if types := Counter(step.type for step in steps if step.outcome == outcome):
             counts = ", ".join(f"{count} {kind}" for kind, count in types.most_common())
-            lines.append(f"{title}: {types.total()} tensors ({counts})")
+            size = as_size(sum(step.size for step in steps if step.outcome == outcome))
+            lines.append(f"{title}: {types.total()} tensors ({counts}), {size}")
+    if preset.type not in FLOATS and not plan.recipe.size and average > bits(preset.type) + _FAR_ABOVE:
+        lines.append(f"That is far above {preset.name}'s {bits(preset.type):.3g} bits. {_causes(plan, steps)}")
+    if plan.container == GGUF and (folded := sum(step.is_folded for step in steps)):
+        lines.append(f"{folded} tensors have blocks that run across their rows, which only ComfyUI's loaders read.")
     changed = [step for step in steps if step.outcome == plans.QUANTIZED and not step.copies]
-    if again := sum(step.weight.is_quantized and plans.bits(step.type) < 16 for step in changed):
+    if again := sum(step.weight.is_quantized and bits(step.type) < 16 for step in changed):
         lines.append(f"{again} tensors were already quantized, so two errors add up. A 16-bit source gives less.")
     if any(step.type.startswith("F8") for step in changed):
         lines.append("ComfyUI's own loader ignores scales in this kind of model, so it is written as plain FP8.")
     if source.baked:
         lines.append(f"Baked in: {', '.join(source.baked)}")
     return [*lines, *source.notes]
+
+
+def _causes(plan: Plan, steps: Sequence[Step]) -> str:
+    extra = Counter[str]()
+    for step in steps:
+        extra[_cause(plan, step)] += step.size - round(step.weight.numel * bits(plan.preset.type) / 8)
+    largest = [f"{as_size(size)} for {cause}" for cause, size in extra.most_common(3) if size > extra.total() / 20]
+    return f"The extra is {'; '.join(largest)}."
+
+
+def _cause(plan: Plan, step: Step) -> str:
+    """Why a tensor is larger than the preset's own type would make it."""
+    weight = step.weight
+    if any(rule.matches(weight.name) for rule in plan.recipe.rules):
+        return "the recipe's rules"
+    if step.outcome != plans.KEPT:
+        return "matrices that need a finer type, for their place or their shape"
+    if weight.inner is None:
+        return "the checkpoint's other models"
+    if weight.role is not Role.LINEAR:
+        return weight.role.value
+    return "small matrices" if weight.numel < SMALL else "input, output and other delicate or odd-sized layers"
 
 
 def preview(plan: Plan) -> str:

@@ -9,19 +9,23 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from comfy_nibble.kernels import routes
 from comfy_nibble.kernels.encode import ENCODABLE, UnencodableError, encode, hessian
 from comfy_nibble.kernels.formats import Packed
+from comfy_nibble.loaders import shapes
 from comfy_nibble.quantize import families, plans, sources
 from comfy_nibble.quantize.calibration.sums import Layer
 from comfy_nibble.quantize.encoding import Progress
 from comfy_nibble.quantize.plans import Step
+from comfy_nibble.quantize.roles import Role
 from comfy_nibble.quantize.sources import Weight
 
 TYPES = "Q2_K", "Q3_K", "IQ4_XS", "Q4_K", "Q5_K", "Q6_K", "Q8_0"
 
 _PLACES, _ROWS = 8, 8  # the rows on which each type is tried
+_MOST_ROWS = 2 * _PLACES * _ROWS
 _RESOLUTION = 2e-4  # of the sizes that the search tells apart
 # Rounding is wary of a layer with few samples, as it costs little. As a forecast, that overstates the error.
 _MOST_DAMPING = 0.15
@@ -62,8 +66,11 @@ def _sample(weight: Weight) -> Tensor:
     values, step = weight.read(), max(_ROWS, weight.shape[0] // _PLACES)
     if tuple(values.shape) != weight.shape:  # a patch resizes it
         values = weight.values()
+    if weight.role is Role.POINTWISE:
+        values = shapes.reshaped(values, weight.shape[:2])
     starts = range(0, weight.shape[0], step)
-    return torch.cat([part for start in starts for part in sources.slabs(values[start : start + _ROWS])]).double()
+    rows = torch.cat([part for start in starts for part in sources.slabs(values[start : start + _ROWS])])
+    return rows[:: math.ceil(len(rows) / _MOST_ROWS)].double()  # each of a bank's experts has many rows
 
 
 def _error(rows: Tensor, step: Step, cost: Tensor) -> float:
@@ -71,7 +78,9 @@ def _error(rows: Tensor, step: Step, cost: Tensor) -> float:
         return 0.0
     with contextlib.suppress(UnencodableError):
         fmt = ENCODABLE[step.type]
-        squares = (routes.decode(Packed(fmt, encode(rows.float(), fmt, cost)), torch.float32) - rows).square()
+        padding = 0, -rows.shape[1] % fmt.block_weights  # a folded tensor's rows end inside a block
+        blocks = encode(pad(rows.float(), padding), fmt, pad(cost, padding))
+        squares = (routes.decode(Packed(fmt, blocks), torch.float32)[:, : rows.shape[1]] - rows).square()
         if squares.sum() <= rows.square().sum() / 4:  # or the values are too small for the type's scales
             return float(squares.sum(0) @ cost.double())
     return math.inf

@@ -2,11 +2,11 @@
 
 import math
 import re
-import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,9 +16,10 @@ from comfy_nibble.errors import ModelFileError
 from comfy_nibble.kernels import routes
 from comfy_nibble.loaders import dialects, gguf_file, kinds, scales, shapes
 from comfy_nibble.loaders.stored import DTYPES, ModelFile, StoredTensor
-from comfy_nibble.ops import compute, ggml, weights
-from comfy_nibble.quantize import families, native, presets
+from comfy_nibble.ops import compute, ggml, watching, weights
+from comfy_nibble.quantize import families, native, presets, roles
 from comfy_nibble.quantize.families import Family
+from comfy_nibble.quantize.roles import Role
 
 TYPE_OF = {dtype: name for name, dtype in DTYPES.items()}
 SLAB = 1 << 23  # weights taken at a time
@@ -42,6 +43,14 @@ class Weight:
     stored: dict[str, Tensor] | None = None  # by the ends of their names, the tensors that can be copied as they are
     inner: str | None = None  # the name without a prefix; None outside the model, as in a checkpoint's VAE
     patch: Callable[[Tensor], Tensor] | None = None  # LoRAs and merges to bake in; may write to its float32 argument
+    known_role: Role | None = None  # from the built model, or from the tensors beside it
+    width_is_read: bool = False  # by ComfyUI's detection
+
+    @property
+    def role(self) -> Role:
+        if not self.is_real:
+            return Role.OTHER
+        return self.known_role or roles.guessed(self.name, self.shape)
 
     @property
     def numel(self) -> int:
@@ -75,10 +84,17 @@ class Source:
     notes: tuple[str, ...] = ()
     is_live: bool = False  # a model in memory: `file` is only where it came from
     error_share: float = 1.0  # see `Plan.error_share`
+    check_output: Callable[[Path], str | None] | None = None  # needs ComfyUI: see `built_model.examined`
 
     def require_unchanged(self) -> None:
         for part in self.file.parts if self.file else ():
             part.require_unchanged()
+
+    def report(self, progress: Callable[[int, int], object], done: int, total: int) -> None:
+        """A pause in reading the source, at which it may be written to."""
+        with watching.paused():
+            progress(done, total)
+        self.require_unchanged()
 
 
 def slabs(tensor: Tensor, size: int = SLAB) -> Iterator[Tensor]:
@@ -87,7 +103,7 @@ def slabs(tensor: Tensor, size: int = SLAB) -> Iterator[Tensor]:
         return
     columns = tensor.shape[-1] if tensor.ndim else 1
     rows = max(128, size // columns // 128 * 128)
-    if ggml.is_ggml(tensor) and ggml.has_whole_rows(tensor):
+    if ggml.is_ggml(tensor) and columns % ggml.packed(tensor).format.block_weights == 0:
         packed = ggml.packed(tensor)
         for blocks in packed.blocks.reshape(-1, packed.format.bytes_for(columns)).split(rows):
             yield routes.decode(packed._replace(blocks=blocks), torch.float32)
@@ -107,8 +123,7 @@ def of_tensor(name: str, tensor: Any) -> Weight:
     kind, size = TYPE_OF[tensor.dtype], tensor.numel() * tensor.dtype.itemsize
     if ggml.is_ggml(tensor):
         kind, size = ggml.packed(tensor).format.name, ggml.blocks(tensor).numel()
-    copyable = not ggml.is_ggml(tensor) or ggml.has_whole_rows(tensor)
-    return Weight(name, tuple(tensor.shape), kind, size, lambda: tensor, {"": tensor} if copyable else None)
+    return Weight(name, tuple(tensor.shape), kind, size, lambda: tensor, {"": tensor})
 
 
 def of_layer(name: str, layer: native.Layer, shape: tuple[int, ...] | None = None) -> Weight:
@@ -127,15 +142,17 @@ def of_file(file: ModelFile) -> Source:
     inside = {tensor.name for tensor in model.values()}
     others = {name: tensor for name, tensor in file.tensors.items() if name not in inside}
     found = [replace(w, name=model[w.name].name, inner=w.name) for w in _component(file, model)]
-    if family.foreign and kind is kinds.DIFFUSION_MODEL and "comfy.model_management" in sys.modules:
-        found = _translated(file, found)
-        family = families.family_of([weight.inner or "" for weight in found], families.DIFFUSION)
     is_xl = families.T5_WIDTH in model and model[families.T5_WIDTH].shape[:1] != (10240,)
-    if is_xl or kind in (kinds.CONTROLNET, kinds.CLIP_VISION):
+    if is_xl or kind is kinds.CONTROLNET or kind.is_for_comfyuis_loader:
         family = replace(family, scaled=False)
-    found += _component(file, others)
+    found = with_routers([*found, *_component(file, others)])
     share = compute.share_in(file.metadata)
     return Source(file.path.absolute().name, found, family, kind, file, metadata_of(file), error_share=share)
+
+
+def with_routers(found: list[Weight]) -> list[Weight]:
+    names = roles.routers({weight.name: weight.shape for weight in found})
+    return [replace(weight, known_role=Role.ROUTER) if weight.name in names else weight for weight in found]
 
 
 def models_in(source: Source) -> list[Source]:
@@ -198,22 +215,3 @@ def _scaled(file: ModelFile, layer: str, parts: dict[str, StoredTensor], declare
     if codes.dtype and codes.dtype.itemsize == 1 and (declared or one_scale) and "comfy_quant" in (found := settled()):
         return of_layer(name, found)
     return Weight(name, codes.shape, f"scaled {codes.type}", sum(part.size for part in parts.values()), values)
-
-
-def _translated(file: ModelFile, found: list[Weight]) -> list[Weight]:
-    """Under ComfyUI's names: neither it nor ComfyUI-GGUF can join diffusers' q, k and v once they are quantized."""
-    from comfy_nibble.loaders import diffusers_names
-
-    def joined(pieces: list[tuple[str, Tensor]]) -> Tensor:
-        return shapes.gathered([(by_name[name].read(), rows) for name, rows in pieces])
-
-    by_name = {weight.inner or "": weight for weight in found}
-    targets = diffusers_names.row_sources(file, {name: weight.shape for name, weight in by_name.items()})
-    renamed = []
-    for target, pieces in targets.items():
-        first, rows = by_name[pieces[0][0] if pieces else target], sum(len(rows) for _, rows in pieces)
-        if pieces and not diffusers_names.is_renamed(pieces):
-            size = first.size * rows // first.shape[0]
-            first = Weight(target, (rows, *first.shape[1:]), first.type, size, partial(joined, pieces))
-        renamed.append(replace(first, name=target, inner=target))
-    return renamed or found

@@ -2,12 +2,14 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 
 import torch
 
 from comfy_nibble.errors import NibbleError
 from comfy_nibble.kernels.encode.search import EFFORTS
-from comfy_nibble.quantize import convert, plans, presets, sizing
+from comfy_nibble.ops import watching
+from comfy_nibble.quantize import convert, plans, presets, sizing, tensor_types
 from comfy_nibble.quantize.calibration import matching
 from comfy_nibble.quantize.calibration.sums import Calibration, Layer
 from comfy_nibble.quantize.encoding import Progress
@@ -48,15 +50,17 @@ def make(
         return plan
     encoded = [step for step in plan.steps if step.type in EFFORTS and not step.copies]
     used = {step.weight: layers[step.weight] for step in encoded if step.weight in layers}
-    steps = [
-        replace(step, importance=layer.importance, hessian=layer.hessian) if (layer := used.get(step.weight)) else step
-        for step in plan.steps
-    ]
-    how = "error feedback" if any(layer.hessian for layer in used.values()) else "importance"
+    steps = [_calibrated(step, used[step.weight]) if step.weight in used else step for step in plan.steps]
+    how = "error feedback" if any(step.hessian for step in steps) else "importance"
     note = f"Calibrated with {calibration.name!r}: {how} on {len(used)} of {len(encoded)} tensors."
     if not encoded:
         note = "The calibration was not used: it only helps the quantized GGUF types."
     return _noted(replace(plan, steps=steps), note)
+
+
+def _calibrated(step: Step, layer: Layer) -> Step:
+    """Error feedback goes along a row, so it needs whole blocks in it."""
+    return replace(step, importance=layer.importance, hessian=None if step.is_folded else layer.hessian)
 
 
 def _noted(plan: Plan, note: str) -> Plan:
@@ -65,16 +69,19 @@ def _noted(plan: Plan, note: str) -> Plan:
 
 def _sized(plan: Plan, layers: dict[Weight, Layer], progress: Progress) -> Plan:
     target, choices = plan.recipe.size, plans.alternatives(plan, sizing.TYPES)
-    fixed = convert.header_size(plan) + sum(_room(step) for step in plan.steps if step.weight not in choices)
+    header = convert.header_size(plan) + convert.NOTES_ROOM
+    fixed = header + sum(_room(step) for step in plan.steps if step.weight not in choices)
     _require_room(plan, fixed + sum(min(map(_room, steps)) for steps in choices.values()))
-    errors = sizing.predicted_errors(choices, layers, progress)
+    with watching.in_use():
+        errors = sizing.predicted_errors(choices, layers, partial(plan.source.report, progress))
     frontier = sizing.Frontier([list(zip(map(_room, choices[w]), errors[w], strict=True)) for w in choices], fixed)
     _require_room(plan, int(frontier.sizes[0]))
     chosen = {weight: choices[weight][pick] for weight, pick in zip(choices, frontier.within(target), strict=True)}
     plan = replace(plan, steps=[chosen.get(step.weight, step) for step in plan.steps])
     # `general.file_type` has no value for a free mix, so it names the plain preset that is nearest in size.
     bits = sum(8 * step.size for step in chosen.values()) / max(1, sum(weight.numel for weight in chosen))
-    nearest = min((p for p in presets.presets().values() if p.file_type), key=lambda p: abs(plans.bits(p.type) - bits))
+    plain = [preset for preset in presets.presets().values() if preset.file_type]
+    nearest = min(plain, key=lambda preset: abs(tensor_types.bits(preset.type) - bits))
     plan = replace(plan, preset=replace(plan.preset, file_type=nearest.file_type))
     measured = any(layer.sensitivity is not None for layer in layers.values())
     size = file_size(plan)

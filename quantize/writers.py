@@ -12,8 +12,10 @@ from typing import BinaryIO, NamedTuple
 
 import torch
 
+from comfy_nibble.kernels.formats import FORMATS
 from comfy_nibble.loaders import gguf_file
 from comfy_nibble.loaders.stored import DTYPES
+from comfy_nibble.ops.layout import storage_shape
 from comfy_nibble.quantize.encoding import Piece
 from comfy_nibble.quantize.plans import Plan
 
@@ -103,23 +105,35 @@ def uint32(number: int) -> bytes:
     return struct.pack("<II", 4, number)
 
 
+def _int32s(numbers: tuple[int, ...]) -> bytes:
+    return struct.pack(f"<IIQ{len(numbers)}i", 9, 5, len(numbers), *numbers)
+
+
 class GGUFWriter(Writer):
     alignment = 32
+
+    def __init__(self, file: BinaryIO, plan: Plan, metadata: Metadata) -> None:
+        super().__init__(file, plan, metadata)
+        self._plan = plan
 
     @classmethod
     def room(cls, plan: Plan, metadata: Metadata) -> int:
         blank = [Entry(step.weight.name, "F32", step.weight.shape or (1,), 0, 0) for step in plan.steps]
-        return len(cls._header(metadata, blank))
+        return len(cls._header(plan, metadata, blank))
 
     def header(self, metadata: Metadata) -> bytes:
-        return self._header(metadata, self.entries)
+        return self._header(self._plan, metadata, self.entries)
 
     @classmethod
-    def _header(cls, metadata: Metadata, entries: list[Entry]) -> bytes:
+    def _header(cls, plan: Plan, metadata: Metadata, entries: list[Entry]) -> bytes:
+        folded = {step.weight.name: step for step in plan.steps if step.is_folded}
+        metadata = metadata | {gguf_file.ORIGINAL_SHAPE + name: _int32s(s.weight.shape) for name, s in folded.items()}
         parts = [gguf_file.MAGIC, struct.pack("<IQQ", 3, len(entries), len(metadata))]
         for key, value in metadata.items():
             parts += _text(key), value if isinstance(value, bytes) else struct.pack("<I", 8) + _text(value)
         for name, kind, shape, offset, _ in entries:
+            if name in folded:
+                shape = storage_shape(FORMATS[folded[name].type], shape)
             parts += _text(name), struct.pack(f"<I{len(shape)}QIQ", len(shape), *shape[::-1], _TYPE_IDS[kind], offset)
         header = b"".join(parts)
         return header + bytes(-len(header) % cls.alignment)

@@ -5,7 +5,7 @@ import safetensors.torch
 import torch
 
 from comfy_nibble.loaders.files import open_model_file
-from comfy_nibble.quantize import convert, plans, presets, recipes, sources
+from comfy_nibble.quantize import built_model, convert, plans, presets, recipes, sources
 
 QKV, DOWN = "blocks.0.attn.qkv.weight", "blocks.1.mlp.down_proj.weight"
 
@@ -35,7 +35,8 @@ def saved(path, tensors, **metadata):
 
 
 def plan_for(path, preset, rules=""):
-    return plans.make(sources.of_file(open_model_file(path)), presets.preset_named(preset), recipes.parse(rules))
+    source = built_model.examined(sources.of_file(open_model_file(path)))
+    return plans.make(source, presets.preset_named(preset), recipes.parse(rules))
 
 
 def quantize(path, preset, rules="", **options):

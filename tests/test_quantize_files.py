@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-from dataclasses import replace
 
 import comfy.ops
 import comfy.sd
@@ -17,9 +16,9 @@ from safetensors.torch import load_file
 from comfy_nibble.errors import NibbleError
 from comfy_nibble.loaders.files import open_model_file
 from comfy_nibble.loaders.model import load_model
-from comfy_nibble.quantize import convert, encoding, families, plans, presets, recipes, sources
+from comfy_nibble.quantize import convert, encoding, plans, presets, recipes, sources
 from comfy_nibble.quantize.families import RECIPE_VERSION
-from comfy_nibble.tests import gguf_files, host_models, tiny_models
+from comfy_nibble.tests import all_families, gguf_files, host_models, tiny_models
 from comfy_nibble.tests.quantizing import DOWN, QKV, keys_in, noise, plan_for, quantize, saved, toy, types_in, values_in
 from comfy_nibble.tests.tiny_models import relative_error
 
@@ -49,13 +48,13 @@ def as_stock_comfyui_reads(path, name, shape):
 def test_an_unknown_model_keeps_its_edges_and_its_roles_get_finer_types(source):
     target, report = quantize(source, "q4_k_m")
     assert types_in(target) == {
-        "time_embed.0.weight": "BF16",
+        "time_embed.0.weight": "F16",
         QKV: "Q5_K",
         "blocks.0.attn.qkv.bias": "F32",
         "blocks.0.norm.weight": "F32",
         "blocks.1.mlp.up.weight": "Q4_K",
         DOWN: "Q6_K",
-        "head.weight": "BF16",
+        "head.weight": "F16",
     }
     errors = {name: relative_error(found, toy()[name]) for name, found in values_in(target).items()}
     assert {done.step.weight.name: done.error for done in report.done} == pytest.approx(errors, rel=1e-3)
@@ -72,7 +71,8 @@ def test_an_unknown_model_keeps_its_edges_and_its_roles_get_finer_types(source):
         ("Q2_K", 320, "Q4_0"),
         ("Q6_K", 320, "Q8_0"),
         ("IQ4_XS", 320, "IQ4_NL"),
-        ("Q4_K_S", 300, "BF16"),
+        ("Q4_K_S", 300, "Q4_K"),
+        ("Q4_K_S", 302, "Q5_0"),
         ("nvfp4", 300, "fp8_e4m3"),
     ],
 )
@@ -83,43 +83,41 @@ def test_a_row_that_the_type_cannot_hold_gets_the_nearest_that_can(tmp_path, pre
 
 def test_a_model_without_numbered_blocks_is_quantized_too(tmp_path):
     path = saved(tmp_path / "a.sft", {f"{name}.weight": noise(64, 256) for name in ("proj_in", "middle", "head")})
-    assert planned(path, "Q8_0") == {"proj_in.weight": "BF16", "middle.weight": "Q8_0", "head.weight": "BF16"}
+    assert planned(path, "Q8_0") == {"proj_in.weight": "F16", "middle.weight": "Q8_0", "head.weight": "F16"}
 
 
-FAMILIES = """
-flux          flux       final_layer.adaLN_modulation.1                 single_blocks.0.linear1
-flux2         flux       double_stream_modulation_img.lin               single_blocks.0.linear2
-chroma        flux       distilled_guidance_layer.layers.0.in_layer     double_blocks.0.img_mlp.0
-hunyuan_video hyvid      txt_in.individual_token_refiner.blocks.0.mlp.0  double_blocks.0.img_mlp.0
-wan           wan        time_projection.1                              blocks.1.ffn.0
-sd3           sd3        y_embedder.mlp.2                               joint_blocks.0.x_block.mlp.fc1
-ltxv          ltxv       caption_projection.linear_2                    transformer_blocks.0.attn1.to_q
-cosmos        cosmos     blocks.0.adaln_modulation_mlp.2                blocks.0.mlp.layer1
-anima         cosmos     llm_adapter.blocks.0.cross_attn.q_proj         blocks.0.mlp.layer1
-qwen_image    qwen_image norm_out.linear                                transformer_blocks.0.attn.to_q
-z_image       lumina2    noise_refiner.0.attention.qkv                  layers.0.attention.out
-sd15          sd1        time_embed.2                                   input_blocks.1.1.transformer_blocks.0.attn2.to_k
-""".strip().splitlines()
+PLACES = """
+Flux              flux       final_layer.adaLN_modulation.1                  single_blocks.0.linear1
+Flux2             flux       double_stream_modulation_img.lin                single_blocks.0.linear2
+Chroma            flux       distilled_guidance_layer.layers.0.in_layer      double_blocks.0.img_mlp.0
+HunyuanVideo      hyvid      txt_in.individual_token_refiner.blocks.0.mlp.0  double_blocks.0.img_mlp.0
+WAN21_T2V         wan        time_projection.1                               blocks.1.ffn.0
+SD3               sd3        y_embedder.mlp.2                                joint_blocks.0.x_block.mlp.fc2
+LTXV              ltxv       caption_projection.linear_2                     transformer_blocks.0.attn1.to_q
+CosmosT2IPredict2 cosmos     blocks.0.adaln_modulation_mlp.2                 blocks.0.mlp.layer1
+Anima             cosmos     llm_adapter.blocks.0.cross_attn.q_proj          blocks.0.mlp.layer1
+QwenImage         qwen_image norm_out.linear                                 transformer_blocks.0.attn.to_q
+ZImage            lumina2    noise_refiner.0.attention.qkv                   layers.0.attention.out
+SD15              sd1        time_embed.2                                    middle_block.1.transformer_blocks.0.attn2.to_k
+""".strip().splitlines()  # noqa: E501
 
 
-@pytest.mark.parametrize(("family", "architecture", "kept", "quantized"), [line.split() for line in FAMILIES])
-def test_families_are_found_by_their_names(monkeypatch, family, architecture, kept, quantized):
-    monkeypatch.setattr(tiny_models, "_fill", lambda key, shape, seed: torch.empty(shape, device="meta"))
-    weights = [sources.of_tensor(*item) for item in tiny_models.state_dict(family).items()]
-    found = families.family_of([weight.name for weight in weights], families.DIFFUSION)
-    named = [replace(weight, inner=weight.name) for weight in weights]
-    plan = plans.make(sources.Source("a", named, found, None), presets.preset_named("Q3_K_S"), container=plans.MEMORY)
-    types = {step.weight.name: step.type for step in plan.steps}
-    assert found.architecture == architecture and found.name != "unknown"
-    assert types[f"{kept}.weight"] == "F32"
-    assert types[f"{quantized}.weight"] == ("Q4_K" if family == "qwen_image" else "Q3_K")  # its first block rises
-    assert all(len(step.weight.shape) == 2 for step in plan.steps if step.type != "F32")
+@pytest.mark.parametrize(("family", "architecture", "kept", "quantized"), [line.split() for line in PLACES])
+def test_families_are_found_by_their_names(family, architecture, kept, quantized):
+    source = all_families.source_of_shapes(family)
+    types = {step.weight: step.type for step in plans.make(source, presets.preset_named("Q3_K_S")).steps}
+    by_name = {weight.name: kind for weight, kind in types.items()}
+    assert source.family.architecture == architecture
+    assert source.family.name != "unknown"
+    assert by_name[f"{kept}.weight"] == "F16"
+    assert by_name[f"{quantized}.weight"] == ("Q4_K" if family == "QwenImage" else "Q3_K")  # its first block rises
+    assert all(len(weight.shape) == 2 for weight, kind in types.items() if kind.startswith("Q"))
 
 
 def test_what_a_loader_rearranges_or_adds_to_another_model_is_not_quantized(tmp_path):
-    names = ("blocks.0.attn.in_proj_weight", "controlnet_blocks.0.weight", "blocks.0.moe.gate.weight")
+    names = ("blocks.0.attn.in_proj_weight", "controlnet_blocks.0.weight")
     types = planned(saved(tmp_path / "a.sft", toy() | {name: noise(256, 256) for name in names}), "int8")
-    assert [types[name] for name in (*names, QKV)] == ["BF16", "BF16", "BF16", "F8_E4M3"]  # a ControlNet
+    assert [types[name] for name in (*names, QKV)] == ["BF16", "BF16", "F8_E4M3"]  # a ControlNet
 
 
 def test_the_first_rule_that_matches_wins(source):

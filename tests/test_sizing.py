@@ -79,7 +79,7 @@ def test_rules_hold_and_a_generous_target_loses_nothing(tmp_path):
     path = saved(tmp_path / "toy.safetensors", toy())
     assert {s.weight.name: s.type for s in planned(path, 450_000, "qkv.weight = Q8_0").steps}[QKV] == "Q8_0"
     plan = planned(path, 10**9)
-    assert {step.type for step in plan.steps} == {"BF16", "F32"} and "no better" in plan.source.notes[-1]
+    assert {step.type for step in plan.steps} == {"BF16", "F16", "F32"} and "no better" in plan.source.notes[-1]
 
 
 def test_a_quantized_source_is_never_encoded_into_a_larger_type(tmp_path):

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from comfy_nibble.errors import NibbleError
 from comfy_nibble.loaders.text import names as llama_cpp
-from comfy_nibble.quantize import families, plans, sources
+from comfy_nibble.quantize import families, selection, sources
 from comfy_nibble.quantize.calibration import sums
 from comfy_nibble.quantize.calibration.sums import Calibration, Layer
 from comfy_nibble.quantize.sources import Source, Weight
@@ -30,7 +30,7 @@ def for_source(calibration: Calibration, source: Source) -> dict[Weight, Layer]:
     def matrix(weight: Weight) -> _Matrix:
         return _Matrix(weight.shape[1], lambda: sums.signature(next(sources.slabs(weight.values(), 0))))
 
-    weights = {weight.inner: weight for weight in source.weights if weight.inner and plans.is_linear(weight)}
+    weights = {weight.inner: weight for weight in source.weights if weight.inner and selection.is_linear(weight)}
     pairs = _pairs(calibration, {name: matrix(weight) for name, weight in weights.items()}, source.name)
     found = {weights[name]: calibration.layers[theirs] for name, theirs in pairs.items()}
     return {weight: layer for weight, layer in found.items() if layer.importance.any()}  # zeros tell nothing

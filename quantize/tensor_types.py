@@ -1,0 +1,34 @@
+"""The types that a tensor can be written in: their sizes, and where they fit. Needs no ComfyUI."""
+
+from comfy_nibble.kernels.formats import FORMATS
+from comfy_nibble.loaders.stored import DTYPES
+from comfy_nibble.quantize import native
+from comfy_nibble.quantize.presets import GGUF
+
+MEMORY = "memory"  # the container that holds every type
+
+# For rows that are not whole blocks of 256: the nearest type with blocks of 32 that is no coarser.
+_SHORTER = {"Q2_K": "Q4_0", "Q3_K": "Q4_0", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0", "IQ4_XS": "IQ4_NL"}
+
+
+def bits(kind: str) -> float:
+    if kind in FORMATS:
+        return 8 * FORMATS[kind].block_bytes / FORMATS[kind].block_weights
+    return 8 * DTYPES[kind].itemsize if kind in DTYPES else native.bits(kind)
+
+
+def is_blocks(kind: str) -> bool:
+    return kind in FORMATS and kind not in DTYPES
+
+
+def holds(container: str, kind: str) -> bool:
+    """GGUF's FP8 types are one fork's: gguf-py and ComfyUI-GGUF refuse a file that has them."""
+    if container == GGUF:
+        return kind in FORMATS and FORMATS[kind].type_id is not None and not kind.startswith("F8")
+    return container == MEMORY or not is_blocks(kind)
+
+
+def fitting_blocks(kind: str, length: int) -> str | None:
+    """The GGML type `kind`, or the nearest one, of whose blocks `length` is a whole number."""
+    choices = (kind, _SHORTER.get(kind, kind))
+    return next((name for name in choices if length % FORMATS[name].block_weights == 0), None)
