@@ -70,7 +70,9 @@ def _folding_pays(x: Tensor, weight: Packed, rank: int, fast: bool) -> bool:
 
 def _folded(weight: Packed, down: Tensor, up: Tensor) -> Tensor:
     """Added in float32, so the sum is rounded once, as the weight alone would have been."""
-    total, rows = routes.dense_linear(up, down.T), max(1, _PIECE // weight.shape[1])
+    by_column = down.T.clone(memory_format=torch.contiguous_format)  # at rank 1, `contiguous` keeps the old strides
+    total = routes.dense_linear(up, by_column)
+    rows = max(1, _PIECE // weight.shape[1])
     for part, blocks in zip(total.split(rows), weight.blocks.split(rows), strict=True):
         part += routes.decode(weight._replace(blocks=blocks), torch.float32)
     return total

@@ -10,6 +10,7 @@ from comfy_nibble.errors import ModelFileError
 from comfy_nibble.loaders import checks, gguf_file, safetensors_file, stored
 from comfy_nibble.loaders.stamps import Stamp, stamp
 from comfy_nibble.loaders.stored import DOWNLOAD_AGAIN, MappedFile, ModelFile, damaged
+from comfy_nibble.ops import watching
 
 CONTAINERS = {".gguf": "GGUF", ".safetensors": "safetensors", ".sft": "safetensors"}
 
@@ -29,6 +30,7 @@ _IMPOSTORS = {
 }
 
 
+@watching.in_use()
 def open_model_file(path: str | os.PathLike[str]) -> ModelFile:
     """`path` is a file, any part of a split model, a safetensors index, or a folder that holds one model."""
     path = path if isinstance(path, Path) else Path(path)  # the cache holds an entry while its own Path object lives

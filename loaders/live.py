@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from comfy_nibble.ops import ggml, layers, weights
+from comfy_nibble.loaders import rebinding
+from comfy_nibble.ops import ggml, layers, watching, weights
 from comfy_nibble.ops.patcher import adopt
 from comfy_nibble.ops.stored import Stored, stored_layers
 
@@ -109,10 +110,16 @@ def clone_onto(patcher: Any, fresh: Any) -> Any:
     return clone
 
 
+def unpatch(patcher: Any) -> None:
+    """ComfyUI merges patches into the weights of its own models, and puts object patches and injections in any."""
+    comfy.model_management.unload_model_and_clones(patcher)
+    patcher.unpatch_model(patcher.offload_device)
+
+
+@watching.in_use()
 def rebuilt(patcher: Any, replace: Replace, compute: str = "auto", error_share: float | None = None) -> Any:
     """A clone of `patcher`, with its patches and options, on a new model. `patcher`'s own model does not change."""
-    comfy.model_management.unload_model_and_clones(patcher)
-    patcher.unpatch_model(patcher.offload_device)  # ComfyUI merges patches into the weights of its own models
+    unpatch(patcher)
     weights.require_unchanged(layer.home for layer in stored_layers(patcher.model).values())
     devices = patcher.load_device, patcher.offload_device
     template = _copy(patcher.model, replace)
@@ -122,4 +129,5 @@ def rebuilt(patcher: Any, replace: Replace, compute: str = "auto", error_share: 
     fresh = _fresh(Rebuilt(template, devices, compute, first_init), not patcher.is_dynamic())
     clone = clone_onto(patcher, fresh)
     adopt(clone, compute)
+    rebinding.rebind(clone, patcher.model)
     return clone

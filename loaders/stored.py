@@ -17,6 +17,7 @@ from torch import Tensor
 
 from comfy_nibble.errors import ModelFileError
 from comfy_nibble.kernels.formats import FORMATS, Format
+from comfy_nibble.ops.watching import WatchedFile
 
 MAX_HEADER_BYTES = 100_000_000
 MAX_ENTRIES = 50_000  # tensors, and keys
@@ -52,20 +53,20 @@ def listed(names: Sequence[str], most: int = 5) -> str:
     return ", ".join(map(repr, names[:most])) + rest
 
 
-class MappedFile:
+class MappedFile(WatchedFile):
     """One file on disk. It is unmapped and closed when this object and the last view of it are gone."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
         try:
             if not stat.S_ISREG(path.stat().st_mode):  # opening a pipe would wait for ever
                 raise ModelFileError(path, "is not an ordinary file. Choose a model file.")
-            self._file = path.open("rb", buffering=0)
-            weakref.finalize(self, self._file.close)
-            self._opened = self._state()
-            if not self._opened[0]:
+            file = path.open("rb", buffering=0)
+            weakref.finalize(self, file.close)
+            super().__init__(path, file)
+            self.keep()
+            if not os.fstat(file.fileno()).st_size:
                 raise ModelFileError(path, f"is empty (0 bytes). {DOWNLOAD_AGAIN}")
-            self.data = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
+            self.data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         except OSError as error:
             raise ModelFileError(
                 path, f"cannot be opened: {error.strerror}. Check that {path} exists and that you may read it."
@@ -73,22 +74,6 @@ class MappedFile:
 
     def __len__(self) -> int:
         return len(self.data)
-
-    def sample(self, start: int, size: int) -> bytes:
-        """Past the mapping, where touching one byte can bring 2 MB into the process. For one thread at a time."""
-        self._file.seek(start)
-        return self._file.read(size)
-
-    def _state(self) -> tuple[int, int]:
-        status = os.fstat(self._file.fileno())  # not the path: a file renamed over ours leaves our bytes alone
-        return status.st_size, status.st_mtime_ns
-
-    def require_unchanged(self) -> None:
-        """Touching a page that was cut off the file kills the process, so ask before each use."""
-        if self._state() != self._opened:
-            raise ModelFileError(
-                self.path, "changed on disk after it was loaded. Wait until it is fully written, then run again."
-            )
 
 
 @dataclass(frozen=True)
@@ -124,6 +109,7 @@ class StoredTensor:
         """[size] uint8 with a storage of its own. Never write to it. `buffer` is another mapping of the whole part."""
         if not self.size:
             return torch.empty(0, dtype=torch.uint8)
+        self.part.keep()
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The given buffer is not writable")
             source = self.part.data if buffer is None else buffer

@@ -112,6 +112,11 @@ def magnitudes(patch: Patch) -> Tensor | None:
     return patch[1].weights[4] if type(patch[1]) is LoRAAdapter else None
 
 
+def has_no_rank(adapter: Any) -> bool:
+    """Pruning leaves such adapters, whose factors add nothing."""
+    return not all(factor.numel() for factor in weights.tensors_in(adapter))
+
+
 def _window(patch: Patch) -> Window:
     offset = patch[3]
     if offset is None:
@@ -124,8 +129,8 @@ def _added_shape(adapter: Any) -> tuple[int, int] | None:
     if type(adapter) is LoRAAdapter:
         up, down, _, middle, norms, *extras = adapter.weights  # a new shape
         by_rows = norms is None or norms.shape == (len(up), 1)
-        if by_rows and all(extra is None for extra in (middle, *extras)) and up[0].numel() == len(down):
-            return len(up), down[0].numel()
+        if by_rows and all(extra is None for extra in (middle, *extras)) and up.shape[1:].numel() == len(down):
+            return len(up), down.shape[1:].numel()
     elif type(adapter) is LoHaAdapter:
         up, down, _, other_up, other_down, *extras = adapter.weights  # Tucker cores, DoRA's norms
         if all(extra is None for extra in extras) and all(t.ndim in (0, 2) for t in weights.tensors_in(adapter)):
@@ -165,13 +170,35 @@ def runs_beside(layer: Stored, patches: Sequence[Patch]) -> bool:
     return layer.takes_branches and all(map(adds, patches))
 
 
+def _evened(*factors: Tensor) -> list[Tensor]:
+    """The same product, from float32 factors whose peaks are alike. Powers of two do it, so no digit changes."""
+    return _shifted(factors, [factor.abs().amax() for factor in factors])
+
+
+def _evened_by_rank(up: Tensor, down: Tensor) -> list[Tensor]:
+    """The same for each column of up [N, rank] and its row of down [rank, K]."""
+    up_t, down = _shifted((up.T, down), [factor.abs().amax(1, keepdim=True) for factor in (up.T, down)])
+    return [up_t.T.contiguous(), down]
+
+
+def _shifted(factors: Sequence[Tensor], peaks: Sequence[Tensor]) -> list[Tensor]:
+    """Training leaves the factors at any scales, and float16 would overflow in one and round another to 0."""
+    stacked = torch.stack(list(peaks))
+    exponents = stacked.clamp(min=_TINY).log2()
+    shifts = (exponents.mean(0) - exponents).round()
+    shifts[0] -= shifts.sum(0)
+    gains = shifts.exp2() * (stacked.amin(0) != 0)  # beside a factor of zeros, the others must not overflow
+    return [factor * gain for factor, gain in zip(factors, gains, strict=True)]
+
+
 def _kronecker(patch: Patch, device: torch.device, dtype: torch.dtype) -> Kronecker:
     w1, w2, alpha, w1_up, w1_down, w2_up, w2_down = patch[1].weights[:7]
     rank = len(w2_down) if w2 is None else len(w1_down) if w1 is None else None
     outer = w1_up.float() @ w1_down.float() if w1 is None else w1.float()
     outer = outer * (patch[0] * (1 if alpha is None or rank is None else alpha / rank))
-    inner = (w2_down, w2_up) if w2 is None else (w2,)
-    return Kronecker(*_window(patch), outer.to(device, dtype), tuple(factor.to(device, dtype) for factor in inner))
+    inner = _evened_by_rank(w2_up.float(), w2_down.float())[::-1] if w2 is None else [w2.float()]
+    outer, *inner = (factor.to(device, dtype) for factor in _evened(outer, *inner))
+    return Kronecker(*_window(patch), outer, tuple(inner))
 
 
 def _hadamard(patch: Patch, device: torch.device, dtype: torch.dtype) -> Hadamard:
@@ -179,8 +206,9 @@ def _hadamard(patch: Patch, device: torch.device, dtype: torch.dtype) -> Hadamar
     scale = patch[0] * (1 if alpha is None else alpha / len(down))
     # The products of their rows then have norms of at most 1, so float16 holds whatever they make of an input.
     norms, peaks = down.float().norm(dim=1).clamp(min=_TINY), other_down.float().abs().amax(1).clamp(min=_TINY)
-    scaled = up.float() * norms * scale, other_up.float() * peaks, down.float() / norms[:, None]
-    factors = tuple(factor.to(device, dtype) for factor in (*scaled, other_down.float() / peaks[:, None]))
+    ups = _evened(up.float() * norms * scale, other_up.float() * peaks)
+    downs = down.float() / norms[:, None], other_down.float() / peaks[:, None]
+    factors = tuple(factor.to(device, dtype) for factor in (*ups, *downs))
     return Hadamard(*_window(patch), factors[:2], factors[2:])
 
 
@@ -189,12 +217,14 @@ def _low_rank(window: Window, patches: Sequence[Patch], device: torch.device, dt
     for strength, adapter, *_ in patches:
         up, down, alpha = adapter.weights[:3]
         scale = strength * (1 if alpha is None else alpha / len(down))
-        ups.append((up.flatten(1).to(device).float() * scale).to(dtype))
-        downs.append(down.flatten(1).to(device, dtype))
+        up, down = _evened_by_rank(up.flatten(1).to(device).float() * scale, down.flatten(1).to(device).float())
+        ups.append(up.to(dtype))
+        downs.append(down.to(dtype))
     return LowRank(*window, torch.cat(ups, 1), torch.cat(downs))
 
 
 def _sums(patches: Sequence[Patch], device: torch.device, dtype: torch.dtype) -> tuple[Branch, ...]:
+    patches = [patch for patch in patches if not has_no_rank(patch[1])]
     windows: dict[Window, list[Patch]] = {}
     for patch in patches:
         if type(patch[1]) is LoRAAdapter:

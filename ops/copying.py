@@ -1,4 +1,4 @@
-"""`copy_` for quantized tensors of any layout: afterwards the destination holds the source's values, or it raised."""
+"""`copy_` and `.data =` for quantized tensors: afterwards the destination holds the source's values, or it raised."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -10,7 +10,9 @@ from torch import Tensor
 
 from comfy_nibble.ops.layout import SEALED, reduced
 
-_NOT_FORMAT = ("orig_dtype", "sealed", "detached_view")
+_FLAGS = ("sealed", "detached_view")
+_NOT_FORMAT = ("orig_dtype", *_FLAGS)
+_PLAIN_DATA: Any = Tensor.data
 
 
 def planes(tensor: Any) -> dict[str, Tensor]:
@@ -48,6 +50,29 @@ def why_read_only(tensor: Any) -> str | None:
 
 def _refusal(reason: str) -> RuntimeError:
     return RuntimeError(f"copy_ cannot write to a quantized tensor that {reason}. Work on its .dequantize() instead.")
+
+
+def _set_data(to: Any, source: Any) -> None:
+    """`to.data = source`. Torch alone would take the source's shape and device, and keep the old codes."""
+    is_alike = type(source) is type(to) and format_of(source) == format_of(to)
+    if not is_alike or _is(to, "detached_view") or (_is(to, "sealed") and not _has_same_bytes(to, source)):
+        raise RuntimeError(
+            "These values cannot be assigned to a quantized tensor's .data. "
+            "Replace the tensor instead: layer.weight = torch.nn.Parameter(values, requires_grad=False)."
+        )
+    _PLAIN_DATA.__set__(to, source)
+    flags = {name: getattr(to._params, name) for name in _FLAGS if hasattr(to._params, name)}
+    to._qdata, to._params = source._qdata, dataclasses.replace(source._params, **flags)
+    vars(to).pop("placed", None)  # see `Stored.place`
+
+
+def _has_same_bytes(first: Any, second: Any) -> bool:
+    """As after a move to another device, or a cast."""
+    pairs = zip(planes(first).values(), planes(second).values(), strict=True)
+    return all(a.flatten().view(torch.uint8).equal(b.flatten().view(torch.uint8).to(a.device)) for a, b in pairs)
+
+
+data = property(_PLAIN_DATA.__get__, _set_data)
 
 
 def _encoded(like: Any, values: Tensor) -> Any:

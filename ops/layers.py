@@ -13,6 +13,7 @@ from torch import Tensor
 from comfy_nibble.kernels import routes
 from comfy_nibble.kernels.formats import PLAIN
 from comfy_nibble.ops import arranged, branches, ggml, weights
+from comfy_nibble.ops.calls import reads_weight
 from comfy_nibble.ops.stored import Stored, functions
 from comfy_nibble.ops.weights import parameter
 
@@ -75,10 +76,9 @@ class Linear(Matrices, torch.nn.Linear, Mixed.Linear):
             and "float8_e4m3fn" not in emulated_formats(comfy.model_management.get_torch_device())
         ):
             marker = weights.marker_tensor({"format": "float8_e4m3fn"})
-            self.load_state_dict(
-                self.state_dict() | {"weight": codes, "weight_scale": torch.ones(()), "comfy_quant": marker}, False
-            )
+            self.load_state_dict({"weight": codes, "weight_scale": torch.ones(()), "comfy_quant": marker}, False)
 
+    @reads_weight
     def forward(self, x: Tensor) -> Tensor:
         comfy.ops.run_every_op()
         weight = self._parameters["weight"]
@@ -146,6 +146,7 @@ class MoEExperts(Matrices, Mixed.MoEExperts):
             finally:
                 self._resident_bank = None
 
+    @reads_weight
     def expert_linear(self, x: Tensor, i: int) -> Tensor:
         with self.bank_resident(x) if self._resident_bank is None else contextlib.nullcontext():
             bank, bias = self._resident_bank
@@ -174,6 +175,7 @@ class Embedding(Stored, Mixed.Embedding):
     def keeps(self, weight: Any) -> bool:
         return len(weight) > POSITIONS and super().keeps(weight)
 
+    @reads_weight
     def forward(self, ids: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
         if not self.is_stored or self.must_merge():
             y: Tensor = super().forward(ids, out_dtype=out_dtype or self.weight.dtype)
@@ -225,6 +227,10 @@ class Convolution(Differentiable, Stored):
 
     def __init__(self, *args: Any, device: Any = None, dtype: Any = None, **kwargs: Any) -> None:
         super().__init__(*args, device="meta", dtype=self.layer_dtype(dtype), **kwargs)
+
+    @reads_weight
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return super().forward(*args, **kwargs)
 
     def _conv_forward(self, x: Tensor, weight: Any, *args: Any, **kwargs: Any) -> Any:
         plain = weights.numbers(weight)  # FP8 is left to our kernels: MPS cannot convert it

@@ -16,7 +16,7 @@ import comfy.utils
 import torch
 from comfy.patcher_extension import CallbacksMP, WrappersMP
 
-from comfy_nibble.ops import arranged, ggml, patches, prefetch, sizes, weights
+from comfy_nibble.ops import arranged, branches, calls, fitting, ggml, patches, prefetch, sizes, watching, weights
 from comfy_nibble.ops import compute as compute_option
 from comfy_nibble.ops.layers import Matrices
 from comfy_nibble.ops.patches import Patch, Prepared
@@ -29,6 +29,7 @@ else:
     Host = object
 
 KEY = "nibble"
+UNMATCHED = "nibble_unmatched"  # an attachment: a LoRA was applied that matched no layer
 # DynamicVRAM cannot evict the factors of patches, so they get only so much of the device's memory.
 FACTORS_IN_USE, FACTORS_IDLE = 1 / 6, 1 / 16
 
@@ -62,6 +63,20 @@ class Patcher(Reading, Host):
     def _loaded(self) -> Loaded:
         loaded: Loaded = self.model.nibble_loaded
         return loaded
+
+    @functools.cached_property
+    def _verdicts(self) -> fitting.Verdicts:
+        return fitting.Verdicts()
+
+    def add_patches(self, patches: dict[Any, Any], *args: Any, **kwargs: Any) -> Any:
+        applied = super().add_patches(fitting.usable(patches), *args, **kwargs)
+        is_merge = any(isinstance(value, list) for value in patches.values())  # which comes a key at a time
+        if not applied and not is_merge:
+            self.set_attachments(UNMATCHED, True)
+        return applied
+
+    def add_hook_patches(self, hook: Any, patches: dict[Any, Any], *args: Any, **kwargs: Any) -> Any:
+        return super().add_hook_patches(hook, fitting.usable(patches), *args, **kwargs)
 
     # ---- Which keys are ours
 
@@ -120,12 +135,17 @@ class Patcher(Reading, Host):
         dtype: torch.dtype = chosen if isinstance(chosen, torch.dtype) else layer.weight.dtype
         return dtype
 
-    def _stacks(self, name: str, *sources: dict[str, Any]) -> tuple[list[Patch], list[Patch]]:
-        weight, bias = (
-            patches.effective([patch for source in (self.patches, *sources) for patch in source.get(key, ())])
-            for key in (f"{name}.weight", f"{name}.bias")
-        )
-        return weight, bias
+    def _stacks(self, name: str, layer: Stored, *sources: dict[str, Any]) -> tuple[list[Patch], list[Patch]]:
+        """The patches of the weight and of the bias, without those that do not fit."""
+
+        def stack(kind: str) -> list[Patch]:
+            key = f"{name}.{kind}"
+            given = patches.effective([patch for source in (self.patches, *sources) for patch in source.get(key, ())])
+            if kind == "weight" and given and branches.runs_beside(layer, given):  # which goes by their shapes
+                return given
+            return [each for patch in given for each in self._verdicts.fitted(key, getattr(layer, kind).shape, patch)]
+
+        return stack("weight"), stack("bias")
 
     def needs(self) -> sizes.Needs:
         """Device memory beyond the weights."""
@@ -133,7 +153,7 @@ class Patcher(Reading, Host):
             return sizes.Needs()
         if self._needs is None or self._needs[0] != self.patches_uuid:
             each = [
-                sizes.of(layer, *self._stacks(name, *self.hook_patches.values()), self._compute_dtype(layer))
+                sizes.of(layer, *self._stacks(name, layer, *self.hook_patches.values()), self._compute_dtype(layer))
                 for name, layer in self.owned_layers().items()
             ]
             self._needs = self.patches_uuid, sizes.together(each)
@@ -171,6 +191,7 @@ class Patcher(Reading, Host):
             for layer in layers:
                 vars(layer)["held"] = False
 
+    @watching.in_use()
     def partially_load(self, device_to: torch.device, extra_memory: float = 0, *args: Any, **kwargs: Any) -> Any:
         self.require_unchanged()
         loaded, needs, used = self._loaded, self.needs(), self.model.model_loaded_weight_memory
@@ -249,7 +270,10 @@ class Patcher(Reading, Host):
                 layer.streamed = self.model.model_lowvram and not getattr(layer, "comfy_patched_weights", False)
             if not layer.streamed or f"{name}.weight" in self.pinned:
                 continue
-            if not self.is_dynamic() and host.TOTAL_PINNED_MEMORY + layer.weight.nbytes <= host.MAX_PINNED_MEMORY:
+            has_room = host.TOTAL_PINNED_MEMORY + layer.weight.nbytes <= host.MAX_PINNED_MEMORY
+            # Pinning reads the file. A model whose file has changed must still make way for the next one.
+            if not self.is_dynamic() and has_room and not any(f.has_changed() for f in weights.files_of([layer.home])):
+                weights.keep([layer.home])
                 layer.place(offload_device, pinnable=True)
                 super().pin_weight_to_device(f"{name}.weight")
                 super().pin_weight_to_device(f"{name}.bias")  # ComfyUI passes over one that is None
@@ -270,12 +294,13 @@ class Patcher(Reading, Host):
     def cleanup(self) -> None:
         """Sampling has ended. Large factors make way for the VAE or a second model, and the next load brings them."""
         super().cleanup()
+        self._verdicts.forget_all_but(self.patches.values())
         loaded = self._loaded
         if self.is_dynamic() and loaded.patches_uuid == self.patches_uuid:
             if self._factor_bytes() > self._share(FACTORS_IDLE):
                 loaded.prepared = {}
                 for name, layer in self.owned_layers().items():
-                    patches.install(layer, patches.unprepared(name, *self._stacks(name)))
+                    patches.install(layer, patches.unprepared(name, *self._stacks(name, layer)))
 
     def _merge_small_layers(self) -> None:
         if self.is_dynamic() or not self.patches:
@@ -295,7 +320,7 @@ class Patcher(Reading, Host):
         hooks = self.get_combined_hook_patches(self.current_hooks)
         loaded.hooked = {key.rpartition(".")[0] for key in hooks}
         for name, layer in layers.items():
-            patches.install(layer, self._prepared(name, layer, *self._stacks(name, hooks)))
+            patches.install(layer, self._prepared(name, layer, *self._stacks(name, layer, hooks)))
 
     def _prepared(self, name: str, layer: Stored, weight: Sequence[Patch], bias: Sequence[Patch]) -> Prepared:
         if not weight and not bias:
@@ -343,7 +368,10 @@ def adopt(patcher: Any, compute: str = "auto") -> None:
     patcher.remove_callbacks_with_key(CallbacksMP.ON_CLONE, KEY)
     patcher.add_callback_with_key(CallbacksMP.ON_CLONE, KEY, _on_clone)
     patcher.remove_wrappers_with_key(WrappersMP.APPLY_MODEL, KEY)
+    patcher.add_wrapper_with_key(WrappersMP.APPLY_MODEL, KEY, calls.watched_step)
     patcher.add_wrapper_with_key(WrappersMP.APPLY_MODEL, KEY, prefetch.by_block)
+    if not hasattr(patcher.model, "diffusion_model") and stored_layers(patcher.model):
+        calls.watch_entries(patcher.model)
     matrices = [layer for layer in patcher.model.modules() if isinstance(layer, Matrices)]
     sources = {layer: arranged.source(layer.weight) for layer in matrices}
     formats = {layer: ggml.packed(source).format for layer, source in sources.items() if ggml.is_ggml(source)}

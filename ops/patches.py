@@ -30,7 +30,11 @@ class Merge:
         merged = weight if _rounds_once(self.patches) else weight.float()
         needs_base = any(_kind(patch) == "model_as_lora" for patch in self.patches)
         base = {self.key: [(merged.clone(),)]} if needs_base else None
-        patched: Tensor = comfy.lora.calculate_weight(self.patches, merged, self.key, merged.dtype, base)
+        # A factor may lie outside float16's range although the product does not.
+        of_factors = torch.float32 if merged.dtype is torch.float16 else merged.dtype
+        if not torch.compiler.is_compiling():
+            weights.keep(weights.tensors_in(self.patches))  # another model's weights
+        patched: Tensor = comfy.lora.calculate_weight(self.patches, merged, self.key, of_factors, base)
         return patched.to(weight.dtype)
 
 
@@ -110,6 +114,7 @@ def prepare(
         return Merge(f"{name}.bias", bias_patches)(layer.bias.to(device, torch.float32, copy=True))
 
     def weight_after(earlier: Sequence[Patch]) -> Tensor:
+        weights.keep([layer.weight])
         return Merge(f"{name}.weight", earlier)(weights.decoded(weights.moved(layer.weight, device), torch.float32))
 
     if bias_patches:
@@ -118,6 +123,8 @@ def prepare(
         return ready
     if runs_beside(layer, patches):
         ready = ready._replace(branches=branches.build(patches, weight_after, bias, device, dtype))
+        if not ready.branches:  # all are of rank 0
+            return ready
     else:
         patches = [_moved(patch, device) for patch in patches]
     return ready._replace(weight_function=(Merge(f"{name}.weight", patches),))

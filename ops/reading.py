@@ -1,6 +1,7 @@
 """The part of our patcher that hands weights out: to merge nodes, to LoRA extraction and to ComfyUI's save nodes."""
 
 from collections import UserDict
+from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
 import comfy.utils
@@ -11,6 +12,7 @@ from torch import Tensor
 from comfy_nibble.ops import arranged, ggml, weights
 from comfy_nibble.ops.patches import Merge
 from comfy_nibble.ops.stored import Stored, stored_layers
+from comfy_nibble.ops.watching import WatchedFile, in_use
 
 if TYPE_CHECKING:
     Host = Any
@@ -35,11 +37,15 @@ class Values(UserDict[str, Any]):
 
 
 class Reading(Host):
+    mapped_files: Collection[WatchedFile] = ()  # as `require_unchanged` last found them
+
     def require_unchanged(self) -> None:
         """Raise if a file was written to while this model, or one that is merged into it, maps it."""
         stacks = [list(source.values()) for source in (self.patches, *self.hook_patches.values())]
         homes = [layer.home for layer in stored_layers(self.model).values()]
-        weights.require_unchanged(weights.tensors_in([homes, stacks]))
+        self.mapped_files = weights.files_of(weights.tensors_in([homes, stacks]))
+        for file in self.mapped_files:
+            file.require_unchanged()
 
     def patch_weight_to_device(
         self, key: str, device_to: Any = None, inplace_update: bool = False, return_weight: bool = False, **kwargs: Any
@@ -53,6 +59,7 @@ class Reading(Host):
             return super().patch_weight_to_device(key, device_to, inplace_update, return_weight, **kwargs)
         return self._patched(key, getattr(layer, key.rpartition(".")[2]), device_to) if return_weight else None
 
+    @in_use()
     def _patched(self, key: str, original: Any, device: torch.device | None) -> Tensor:
         stack, device = self.patches.get(key, []), device or original.device
         weights.require_unchanged(weights.tensors_in([original, stack]))
@@ -82,6 +89,7 @@ class Reading(Host):
         }
         return Values(self, tensors, computed) if computed else tensors
 
+    @in_use()
     def model_state_dict_for_saving(self, model: Any = None, prefix: str = "") -> dict[str, Tensor]:
         """Plain numbers and native formats keep their bytes unless they are patched; the rest is decoded."""
         self.require_unchanged()

@@ -20,6 +20,7 @@ class QuantizedTensor(kitchen.QuantizedTensor):
 
     sealed = False
     detached_view = False
+    data = copying.data
 
     def _copy_with(self, qdata: Tensor | None = None, params: Any = None, clone_params: bool = True) -> Any:
         return guarded(super()._copy_with(qdata, params, clone_params))

@@ -14,6 +14,7 @@ from comfy_nibble.ops import arranged, ggml, sealing, weights
 from comfy_nibble.ops.weights import parameter
 
 SMALL = 1 << 14  # fewer plain numbers than this are not worth keeping in the file
+INPUT_SCALES = ("input_scale", "pre_quant_scale")  # parameters that a native layer has only if its file does
 
 
 @contextlib.contextmanager
@@ -77,8 +78,10 @@ class Stored(torch.nn.Module):
         return ggml.is_ggml(arranged.source(weight)) or (weight.dtype in weights.TYPE_OF and weight.numel() >= SMALL)
 
     def hold(self, weight: Any) -> None:
-        """Take any tensor of the layer's shape, plain or GGML, as the weight."""
+        """Take any tensor of the layer's shape as the weight."""
         dtype = self.weight.dtype
+        if isinstance(weight, QuantizedTensor) and not ggml.is_ggml(arranged.source(weight)):
+            weight = weights.decoded(weight, dtype)  # its marker is not here
         if not self.keeps(weight):
             weight = weights.decoded(weight, dtype).clone()
         elif arranged.is_arranged(weight):
@@ -90,21 +93,59 @@ class Stored(torch.nn.Module):
             weight = weights.in_place(weight.to(dtype) if narrow else weight, dtype)
         self.weight, self.scale_names, self.comfy_force_forward = parameter(weight), (), True
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        metadata: dict[str, Any],
+        strict: bool,
+        missing: list[str],
+        unexpected: list[str],
+        errors: list[str],
+    ) -> None:
+        """What `state_dict` lacks stays as it is. A bias that was never loaded becomes zeros."""
         for hook in self._load_state_dict_pre_hooks.values():
-            hook(state_dict, prefix, *rest)
-        if self.native and {prefix + "weight", prefix + "comfy_quant"} <= state_dict.keys():
-            return self._load_native(state_dict, prefix, *rest)
-        if prefix + "weight" in state_dict:
-            self.hold(state_dict[prefix + "weight"])
-        if self.bias is not None:
-            bias = weights.decoded(state_dict[prefix + "bias"], self.bias.dtype) if prefix + "bias" in state_dict else 0
-            self.bias = parameter(torch.zeros_like(self.bias, device="cpu").add_(bias))
+            hook(state_dict, prefix, metadata, strict, missing, unexpected, errors)
+        if faults := self._faults(state_dict, prefix):
+            errors += faults
+            return
+        loaded = [name for name in ("weight", "bias") if (own := getattr(self, name)) is not None and not own.is_meta]
+        missing += [prefix + name for name in loaded if prefix + name not in state_dict]
+        self._load_bias(state_dict.get(prefix + "bias"))
+        weight = state_dict.get(prefix + "weight", self.weight)
+        if weight is self.weight:
+            return
+        for name in INPUT_SCALES:  # they belong to the old weight
+            self._parameters.pop(name, None)
+        if self.native and prefix + "comfy_quant" in state_dict:
+            self._load_native(state_dict, prefix, metadata, strict, [], unexpected, errors)
+        elif (smoothing := state_dict.get(prefix + "pre_quant_scale")) is not None:  # another layer's `state_dict()`
+            self.hold(weights.decoded(weight, torch.float32) * smoothing.to(weight.device))
+        else:
+            self.hold(weight)
+
+    def _faults(self, state_dict: dict[str, Any], prefix: str) -> list[str]:
+        """Why the layer cannot take these tensors."""
+        is_native = prefix + "comfy_quant" in state_dict  # then the codes have a shape of their own
+        faults = []
+        for name in ("bias",) if is_native else ("weight", "bias"):
+            own, given = getattr(self, name), state_dict.get(prefix + name)
+            if own is not None and given is not None and given.shape != own.shape:
+                faults.append(f"size mismatch for {prefix}{name}: {tuple(given.shape)} is not {tuple(own.shape)}.")
+        if state_dict.get(prefix + "weight", self.weight) is self.weight:
+            for name in (*self.scale_names, *INPUT_SCALES):
+                if prefix + name in state_dict and state_dict[prefix + name] is not getattr(self, name, None):
+                    faults.append(f"{prefix}{name} can be loaded only together with a new weight and its comfy_quant.")
+        return faults
+
+    def _load_bias(self, given: Tensor | None) -> None:
+        if self.bias is None or (given is None and not self.bias.is_meta):
+            return
+        bias = torch.zeros_like(self.bias, device="cpu" if self.bias.is_meta else None)
+        self.bias = parameter(bias if given is None else bias.copy_(weights.decoded(given, bias.dtype)))
 
     def _load_native(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         dtype = self.weight.dtype
-        if self.bias is not None:
-            self.bias = parameter(torch.zeros_like(self.bias, device="cpu"))
         self.native._load_from_state_dict(self, state_dict, prefix, *rest)
         if self.weight.dtype != dtype:
             self.weight = parameter(self.weight.to(dtype))
@@ -169,6 +210,7 @@ class Stored(torch.nn.Module):
             must_copy = pinnable and weights.file_of(home) is not None
             self.weight = parameter(weights.moved(home, device, copy=True)) if must_copy else home
         elif weight.device != device and not self.sharded:
+            weights.keep([weight])
             self.weight = parameter(weights.moved(weight, device))
         self._remember(home)
         self.weight.placed = device, pinnable

@@ -28,6 +28,8 @@ class QuantizedTensor(kitchen.QuantizedTensor):
     decoded copy, where a write is lost.
     """
 
+    data = copying.data
+
     def _copy_with(self, qdata: Tensor | None = None, params: Any = None, clone_params: bool = True) -> Any:
         return _changed(self, self._qdata if qdata is None else qdata, params)
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from comfy_nibble.kernels import routes
 from comfy_nibble.kernels.formats import FLOATS, FORMATS, Packed
 from comfy_nibble.ops import arranged, ggml
+from comfy_nibble.ops.watching import WatchedFile
 
 FP8 = {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2}
 NUMBERS = FLOATS | FP8
@@ -28,7 +29,8 @@ def marker_tensor(fields: dict[str, Any]) -> Tensor:
 
 def in_place(numbers: Tensor, dtype: torch.dtype) -> Any:
     """A plain tensor's own bytes, standing for a tensor of `dtype`."""
-    return ggml.from_blocks(numbers.contiguous().view(torch.uint8), TYPE_OF[numbers.dtype], numbers.shape, dtype)
+    data = numbers.contiguous().flatten().view(torch.uint8)  # flat, since an axis of size 1 may have any stride
+    return ggml.from_blocks(data, TYPE_OF[numbers.dtype], numbers.shape, dtype)
 
 
 def numbers(weight: Any) -> Tensor | None:
@@ -94,12 +96,22 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
         yield from tensors_in(value.weights)
 
 
-def file_of(tensor: Any) -> Any:
+def file_of(tensor: Any) -> WatchedFile | None:
     """The mapped file that holds the tensor's bytes, or None."""
     data = tensor._qdata if isinstance(tensor, QuantizedTensor) else tensor
     return getattr(data.untyped_storage(), "_nibble_part", None)
 
 
+def files_of(tensors: Iterable[Tensor]) -> set[WatchedFile]:
+    return {file for file in map(file_of, tensors) if file is not None}
+
+
 def require_unchanged(tensors: Iterable[Tensor]) -> None:
-    for file in {file_of(tensor) for tensor in tensors} - {None}:
+    for file in files_of(tensors):
         file.require_unchanged()
+
+
+def keep(tensors: Iterable[Tensor]) -> None:
+    """These are about to be read: see `WatchedFile.keep`."""
+    for file in files_of(tensors):
+        file.keep()

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from comfy_nibble.errors import NibbleError
+from comfy_nibble.ops import watching
 from comfy_nibble.quantize import encoding, plans, presets, sources
 from comfy_nibble.quantize.plans import Plan
 
@@ -17,6 +18,7 @@ _FINER = ("Q4_K_M", "Q5_K_M", "Q6_K", "Q8_0", "F16")
 Sample = tuple[Tensor, Tensor, float, float]  # rows before and after the change, and each whole matrix's peak
 
 
+@watching.in_use()
 def require_kept(plan: Plan, tick: Callable[[], object]) -> float | None:
     """The share of the baked change that survives, or None if no changed weight was quantized before."""
     changed = [(i, s.weight) for i, s in enumerate(plan.steps) if s.weight.patch and s.weight.is_quantized]

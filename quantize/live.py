@@ -1,9 +1,7 @@
 """What needs ComfyUI: a MODEL as a source, LoRA files baked into a source, and a MODEL quantized in memory."""
 
 import json
-import logging
 import os
-import re
 import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -18,7 +16,6 @@ import comfy.model_management
 import comfy.utils
 import torch
 from comfy_kitchen.tensor import QuantizedTensor
-from torch import Tensor
 
 from comfy_nibble.errors import ModelFileError, NibbleError
 from comfy_nibble.loaders import dialects, kinds, live, scales, shapes
@@ -27,49 +24,18 @@ from comfy_nibble.loaders.model import load_model
 from comfy_nibble.loaders.stored import ModelFile, listed
 from comfy_nibble.ops import ggml, layers, patches, weights
 from comfy_nibble.ops.compute import share_of
-from comfy_nibble.quantize import baking, families, plans, sources, tuning
+from comfy_nibble.ops.patcher import UNMATCHED
+from comfy_nibble.quantize import baking, families, plans, sources, stacks, tuning, unloading
 from comfy_nibble.quantize.calibration.sums import Calibration
 from comfy_nibble.quantize.encoding import Encoder, Piece, Progress
 from comfy_nibble.quantize.presets import Preset
 from comfy_nibble.quantize.recipes import Recipe
 from comfy_nibble.quantize.report import Report
 from comfy_nibble.quantize.sources import Source, Weight
+from comfy_nibble.quantize.stacks import PREFIX, Stacks
 
-PREFIX = "diffusion_model."
 _ORIGIN = "nibble_origin"
 _FEEDBACK_BYTES = 2 << 30
-Stacks = dict[str, list[patches.Patch]]
-
-
-class _Complaints(logging.Handler):
-    """ComfyUI logs a patch that does not fit, and goes on without it."""
-
-    def __init__(self, key: str) -> None:
-        super().__init__(logging.WARNING)
-        self.key, self.heard = key, list[str]()
-
-    def emit(self, record: logging.LogRecord) -> None:
-        if self.key in record.getMessage():
-            self.heard.append(record.getMessage())
-
-
-def _merged(key: str, stack: Sequence[patches.Patch], values: Tensor) -> Tensor:
-    weights.require_unchanged(weights.tensors_in(stack))
-    logging.root.addHandler(complaints := _Complaints(key))
-    try:
-        merged = patches.Merge(key, stack)(values)
-    finally:
-        logging.root.removeHandler(complaints)
-    if complaints.heard:
-        raise NibbleError(f"A LoRA or merge does not fit: {complaints.heard[0]}. Use one made for this model.")
-    return merged
-
-
-def _patched(weight: Weight, key: str, stack: Sequence[patches.Patch]) -> Weight:
-    if not (stack := patches.effective(stack)) or not weight.is_real:
-        return weight
-    shape = comfy.lora.calculate_shape(stack, torch.empty(weight.shape, device="meta"), key)
-    return replace(weight, shape=tuple(shape), patch=partial(_merged, key, stack))
 
 
 def _weights(model: Any) -> Iterator[Weight]:
@@ -118,12 +84,12 @@ def _origin_file(patcher: Any) -> ModelFile | None:
     return open_model_file(origin[0]) if origin[0].suffix.lower() in CONTAINERS or origin[0].is_dir() else None
 
 
-def _source(patcher: Any, stacks: Stacks) -> Source:
-    comfy.model_management.unload_model_and_clones(patcher)
-    patcher.unpatch_model(patcher.offload_device)  # ComfyUI merges patches into the weights of its own models
+def _source(patcher: Any, to_bake: Stacks) -> Source:
+    """Of a model that `live.unpatch` has restored."""
     found = list(_weights(patcher.model.diffusion_model))
     weights.require_unchanged(part for weight in found for part in (weight.stored or {}).values())
-    found = [_patched(replace(w, inner=w.name), PREFIX + w.name, stacks.get(PREFIX + w.name, ())) for w in found]
+    keys = [PREFIX + weight.name for weight in found]
+    found = [stacks.patched(replace(w, inner=w.name), k, to_bake.get(k, ())) for w, k in zip(found, keys, strict=True)]
     family, file = families.family_of([weight.name for weight in found], families.DIFFUSION), _origin_file(patcher)
     count = sum(weight.patch is not None for weight in found)
     name = file.path.name if file else type(patcher.model).__name__
@@ -134,20 +100,19 @@ def _source(patcher: Any, stacks: Stacks) -> Source:
 
 def for_saving(patcher: Any) -> Source:
     """The diffusion model with all its LoRAs and merges, under the names that it was published with."""
-    if patcher.injections or patcher.weight_wrapper_patches:
-        raise NibbleError("This model has a bypass LoRA or a wrapper, which cannot be saved. Use Load LoRA instead.")
-    source = _source(patcher, patcher.patches)
-    found = source.weights
-    if renaming := source.family.published:
-        names = [re.sub(*renaming, weight.name) for weight in found]
-        found = [replace(weight, name=name, inner=name) for weight, name in zip(found, names, strict=True)]
+    live.unpatch(patcher)
+    source = _source(patcher, stacks.to_save(patcher))
+    found = unloading.as_in_a_file(source, patcher.model.model_config)
     flags = {name: tensor.decode() for name, tensor in dialects.flags(source.file).items()} if source.file else {}
     if patcher.model.model_type is comfy.model_base.ModelType.V_PREDICTION:  # ComfyUI tells by these empty tensors
         zsnr = bool(getattr(patcher.model.model_sampling, "zsnr", False))
         flags |= dict.fromkeys(["v_pred", *["ztsnr"] * zsnr], torch.empty(0))
-    found = found + [replace(sources.of_tensor(name, tensor), inner=name) for name, tensor in flags.items()]
-    notes = () if source.file else ("The model's own file is unknown, so its metadata (an LTX config) is not kept.",)
-    return replace(source, weights=found, notes=notes, is_live=True)
+    found = [weight for weight in found if weight.name not in flags]
+    found += [replace(sources.of_tensor(name, tensor), inner=name) for name, tensor in flags.items()]
+    notes = [] if source.file else ["The model's own file is unknown, so its metadata (an LTX config) is not kept."]
+    if unsaved := stacks.unsaved(patcher):
+        notes.append(f"Not saved, as they are not weights: the patches of {listed(unsaved, 2)}.")
+    return replace(source, weights=found, notes=tuple(notes), is_live=True)
 
 
 def with_loras(source: Source, loras: Sequence[tuple[Path, float]]) -> Source:
@@ -170,7 +135,9 @@ def with_loras(source: Source, loras: Sequence[tuple[Path, float]]) -> Source:
         raise NibbleError(
             f"ComfyUI rearranges {listed(lost, 2)} when it loads {source.name}. Bake the LoRA with NibbleSaveModel."
         )
-    found = [_patched(w, key := key_of.get(w.inner or "", ""), patcher.patches.get(key, ())) for w in source.weights]
+    found = [
+        stacks.patched(w, key := key_of.get(w.inner or "", ""), patcher.patches.get(key, ())) for w in source.weights
+    ]
     baked = tuple(f"{path.name}:{json.dumps(strength)}" for path, strength in loras)
     return replace(source, weights=found, baked=baked, notes=(*source.notes, *notes))
 
@@ -200,6 +167,7 @@ def quantized(
     calibration: Calibration | None = None,
 ) -> tuple[Any, Report]:
     """A new MODEL. Merges are baked in, with whatever was applied before them; other patches stay patches."""
+    live.unpatch(patcher)
     linear = {f"{name}.weight" for name, module in patcher.model.named_modules() if live.is_linear(module)}
     merges = {key: stack[: _last_merge(stack)] for key, stack in patcher.patches.items() if key in linear}
     plan = planned(_source(patcher, merges), preset, recipe, plans.MEMORY, calibration, progress)
@@ -216,6 +184,7 @@ def quantized(
     clone.patches = {key: rest for key, stack in patcher.patches.items() if (rest := stack[len(merges.get(key, ())) :])}
     clone.patches_uuid = uuid.uuid4()
     clone.set_attachments(_ORIGIN, _origin(patcher))
+    clone.set_attachments(UNMATCHED, stacks.has_unmatched_lora(patcher))
     return clone, Report(plan, encoder.done, share)
 
 
