@@ -47,10 +47,11 @@ class _Watched:
 @functools.cache
 def _with_watched_entries(own: type) -> type:
     entries = {name: watching.in_use()(getattr(own, name)) for name in _ENTRIES if hasattr(own, name)}
-    return type(own.__name__, (own, _Watched), entries)
+    return type(own.__name__, (own, _Watched), entries | {"__module__": own.__module__})
 
 
 def watch_entries(model: Module) -> None:
     """The files are then checked for each call of the model, and not for each of its layers."""
     if not isinstance(model, _Watched):
-        model.__class__ = _with_watched_entries(type(model))
+        own: type = type(model)
+        model.__class__ = _with_watched_entries(own)

@@ -33,6 +33,12 @@ def is_paged(module: torch.nn.Module) -> bool:
     return getattr(module, "_v", None) is not None
 
 
+def _has_paged_copy(module: torch.nn.Module) -> bool:
+    """Whether DynamicVRAM has copied the module's weight and bias, to the device or to pinned memory."""
+    pins = vars(module).get("_pins", {}).values()
+    return is_paged(module) and (module._v_signature is not None or any("pin" in entry for entry in pins))
+
+
 class Stored(torch.nn.Module):
     """Mixed into one of ComfyUI's layers. If the weight is a plain tensor, the layer is left to ComfyUI."""
 
@@ -128,6 +134,8 @@ class Stored(torch.nn.Module):
         """Why the layer cannot take these tensors."""
         is_native = prefix + "comfy_quant" in state_dict  # then the codes have a shape of their own
         faults = []
+        if _has_paged_copy(self) and any(state_dict.get(prefix + k, v) is not v for k, v in self._parameters.items()):
+            faults.append(f"DynamicVRAM would go on using the old {prefix}weight. Use clone(disable_dynamic=True).")
         for name in ("bias",) if is_native else ("weight", "bias"):
             own, given = getattr(self, name), state_dict.get(prefix + name)
             if own is not None and given is not None and given.shape != own.shape:

@@ -10,6 +10,7 @@ from comfy_nibble.errors import NibbleError
 from comfy_nibble.ops import watching
 from comfy_nibble.quantize import encoding, plans, presets, sources
 from comfy_nibble.quantize.plans import Plan
+from comfy_nibble.quantize.tensor_types import bits
 
 LEAST_SHARE = 0.9
 _LAYERS, _WEIGHTS = 24, 1 << 20  # the sample
@@ -34,9 +35,7 @@ def require_kept(plan: Plan, tick: Callable[[], object]) -> float | None:
     if (share := _share(plan, samples)) >= LEAST_SHARE:
         return share
     finer = (presets.preset_named(name) for name in _FINER)
-    tried = (
-        plans.make(plan.source, preset) for preset in finer if plans.bits(preset.type) > plans.bits(plan.preset.type)
-    )
+    tried = (plans.make(plan.source, preset) for preset in finer if bits(preset.type) > bits(plan.preset.type))
     better = next((other.preset.name for other in tried if _share(other, samples) >= LEAST_SHARE), None)
     advice = f"Choose {better}, which keeps it, or start" if better else "Apply the LoRA when you sample, or start"
     raise NibbleError(

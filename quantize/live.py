@@ -25,7 +25,7 @@ from comfy_nibble.loaders.stored import ModelFile, listed
 from comfy_nibble.ops import ggml, layers, patches, weights
 from comfy_nibble.ops.compute import share_of
 from comfy_nibble.ops.patcher import UNMATCHED
-from comfy_nibble.quantize import baking, families, plans, sources, stacks, tuning, unloading
+from comfy_nibble.quantize import baking, families, plans, sources, stacks, tensor_types, tuning, unloading
 from comfy_nibble.quantize.calibration.sums import Calibration
 from comfy_nibble.quantize.encoding import Encoder, Piece, Progress
 from comfy_nibble.quantize.presets import Preset
@@ -170,7 +170,7 @@ def quantized(
     live.unpatch(patcher)
     linear = {f"{name}.weight" for name, module in patcher.model.named_modules() if live.is_linear(module)}
     merges = {key: stack[: _last_merge(stack)] for key, stack in patcher.patches.items() if key in linear}
-    plan = planned(_source(patcher, merges), preset, recipe, plans.MEMORY, calibration, progress)
+    plan = planned(_source(patcher, merges), preset, recipe, tensor_types.MEMORY, calibration, progress)
     # Only Linear layers are rebuilt.
     steps = [
         s if PREFIX + s.weight.name in linear else plans.Step(s.weight, s.weight.type, plans.KEPT) for s in plan.steps

@@ -12,15 +12,19 @@ import torch
 
 from comfy_nibble.errors import ModelFileError
 from comfy_nibble.loaders import host
+from comfy_nibble.loaders.checkpoint import load_checkpoint
+from comfy_nibble.loaders.controlnet import load_controlnet
 from comfy_nibble.loaders.files import open_model_file
 from comfy_nibble.loaders.model import load_model
-from comfy_nibble.ops import calls, leases, watching
+from comfy_nibble.ops import leases, watching
 from comfy_nibble.quantize import encoding
 from comfy_nibble.tests import fake_gpu, host_models
-from comfy_nibble.tests.host_models import MLP, QKV, assert_differ, sample
+from comfy_nibble.tests import test_components as components
+from comfy_nibble.tests.host_models import MLP, QKV, assert_differ, noise, sample
 from comfy_nibble.tests.quantizing import quantize
 
 as_in_a_node, flux = host_models.as_in_a_node, host_models.flux
+small_clip = components.small_clip
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="leases are Linux's")
 CHANGED = r"^copy\.gguf changed on disk"
 
@@ -59,9 +63,9 @@ def meanwhile(action, *args):
     return thread
 
 
-def within_a_layer(model, action, *args):
+def within_a_layer(model, action, *args, name=MLP):
     """Once, after the layer has checked its file and before it reads its weight."""
-    layer, threads = model.get_model_object(MLP), []
+    layer, threads = model.get_model_object(name), []
     runs_natively = layer.runs_natively
 
     def interrupted(weight):
@@ -144,17 +148,33 @@ def test_a_writer_is_let_in_though_the_file_is_open_twice(path, other):
     assert time.monotonic() - start < 1.5
 
 
-@pytest.mark.parametrize("as_a_model", [False, True])
-def test_layers_outside_a_sampler_are_guarded(path, other, as_a_model):
+def test_a_layer_is_guarded_outside_its_model(path, other):
     model = load_model(path)
-    mlp = model.get_model_object(MLP.removesuffix(".0"))
-    if as_a_model:  # as a text encoder or a ControlNet is
-        calls.watch_entries(mlp)
-    within_a_layer(model, truncate, path, other)
+    threads = within_a_layer(model, truncate, path, other)
+    model.get_model_object(MLP)(torch.ones(2, 128))
+    threads[0].join()
     with pytest.raises(ModelFileError, match=CHANGED):
-        mlp(torch.ones(2, 128))
-        time.sleep(0.1)
-        mlp(torch.ones(2, 128))
+        model.get_model_object(MLP)(torch.ones(2, 128))
+
+
+@pytest.mark.usefixtures("small_clip")
+def test_a_text_encoder_stops_and_a_vae_has_its_own_copy(tmp_path):
+    components.write(path := tmp_path / "copy.gguf", components.pipeline())
+    _, clip, vae = load_checkpoint(path)
+    picture = vae.decode(noise(1, 16, 4, 4))
+    threads = within_a_layer(clip.patcher, truncate, path, None, name=components.CLIP_LAYER)
+    with pytest.raises(ModelFileError, match=CHANGED):
+        clip.encode("a red cube")
+    threads[0].join()
+    assert vae.decode(noise(1, 16, 4, 4)).equal(picture)
+
+
+def test_a_controlnet_stops(tmp_path):
+    components.write(path := tmp_path / "copy.gguf", components.flux_controlnet())
+    net = load_controlnet(path)
+    within_a_layer(net.control_model_wrapped, truncate, path, None, name="double_blocks.0.img_mlp.0")
+    with pytest.raises(ModelFileError, match=CHANGED):
+        components.control(net)
 
 
 @pytest.mark.parametrize("work", ["loading", "quantizing"])

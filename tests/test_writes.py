@@ -4,10 +4,14 @@ import pytest
 import torch
 from comfy.quant_ops import QUANT_ALGOS, QuantizedTensor
 
+from comfy_nibble.loaders.model import load_model
 from comfy_nibble.ops import ggml, layers, weights
 from comfy_nibble.ops.arranged import Pad
 from comfy_nibble.ops.arranged import of as arranged
-from comfy_nibble.tests.host_models import noise
+from comfy_nibble.tests import fake_gpu, host_models
+from comfy_nibble.tests.host_models import MLP, noise, sample
+
+flux = host_models.flux
 
 VALUES, BIAS, X = noise(128, 256), noise(128), noise(3, 256)
 
@@ -114,3 +118,13 @@ def test_a_bias_that_was_never_loaded_is_zero(kind):
     layer = layers.Linear(256, 128)
     layer.load_state_dict(KINDS[kind](VALUES), strict=False)
     assert layer.bias.equal(torch.zeros(128))
+
+
+@torch.inference_mode()
+def test_a_layer_that_dynamic_vram_has_copied_refuses_a_new_weight(flux):
+    with fake_gpu.MODES["dynamic"](flux.size):
+        model = load_model(flux.path)
+        before = sample(model)
+        with pytest.raises(RuntimeError, match="DynamicVRAM would go on using the old weight"):
+            model.get_model_object(MLP).load_state_dict({"weight": noise(512, 128)}, strict=False)
+        assert sample(model).equal(before)
