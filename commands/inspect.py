@@ -4,6 +4,7 @@ import argparse
 import json
 from pathlib import Path
 
+from comfy_nibble.commands import comfyui
 from comfy_nibble.errors import NibbleError
 
 
@@ -14,9 +15,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from comfy_nibble.loaders import files, report
+    from comfy_nibble.loaders import files, report, scales
 
-    found = report.describe(files.open_model_file(args.file), args.verify)
+    file, formats = files.open_model_file(args.file), scales.EVERY_COMFYUIS_FORMATS
+    if any(marker["format"] not in formats for marker in report.native_markers(file).values()):
+        formats |= _formats_of_comfyui()
+    found = report.describe(file, args.verify, formats)
     print(json.dumps(found, indent=2) if args.json else report.as_text(found))
     if found["problems"]:
         raise NibbleError("\n".join(found["problems"]))
+
+
+def _formats_of_comfyui() -> set[str]:
+    """Only ComfyUI can say whether it has a newer format. Importing it takes seconds, and it may not be here."""
+    try:
+        comfyui.make_importable()
+        import comfy.quant_ops
+    except (NibbleError, ImportError):
+        return set()
+    return set(comfy.quant_ops.QUANT_ALGOS)

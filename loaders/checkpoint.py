@@ -10,7 +10,7 @@ import comfy.model_detection
 import comfy.sd
 from torch import Tensor
 
-from comfy_nibble.loaders import diagnosis, dialects, diffusion, kinds, spoiled, tracking, vae
+from comfy_nibble.loaders import diagnosis, dialects, diffusion, kinds, spoiled, vae
 from comfy_nibble.loaders.files import open_model_file
 from comfy_nibble.loaders.model import load_model
 from comfy_nibble.loaders.stored import ModelFile
@@ -31,7 +31,7 @@ def load_checkpoint(
     """As in ComfyUI, a file without a text encoder gives None, and one without a VAE gives a VAE that says so."""
     file = open_model_file(path)
     reload = functools.partial(_patcher, file.path, compute, embedding_directory)
-    with tracking.expecting(file, kinds.CHECKPOINT, kinds.DIFFUSION_MODEL), diagnosis.explaining(file):
+    with diagnosis.loading(file, kinds.CHECKPOINT):
         with TextLoading(file, compute) as loading:
             denoiser, metadata = diffusion.weights(file, loading.view), dialects.metadata(file)
             if not comfy.model_detection.model_config_from_unet(dict(denoiser), "", metadata=metadata):
@@ -50,10 +50,10 @@ def load_checkpoint(
             loading.finish(model, functools.partial(reload, "model"))
             diagnosis.require_all_of(file, list(denoiser), model.model.diffusion_model)
             spoiled.watch_steps(model, loading.fingerprints)
-    if clip is not None:
-        loading.finish_clip(clip, functools.partial(reload, "clip"))
-    if autoencoder is not None and autoencoder.first_stage_model is not None:
-        vae.finish(loading, autoencoder, functools.partial(reload, "vae"))
+        if clip is not None:
+            loading.finish_clip(clip, functools.partial(reload, "clip"))
+        if autoencoder is not None and autoencoder.first_stage_model is not None:
+            vae.finish(loading, autoencoder, functools.partial(reload, "vae"))
     return model, clip, autoencoder
 
 

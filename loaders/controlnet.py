@@ -12,8 +12,7 @@ import comfy.utils
 import torch
 from torch import Tensor
 
-from comfy_nibble.errors import ModelFileError
-from comfy_nibble.loaders import diagnosis, dialects, diffusers_names, kinds, scales, tracking
+from comfy_nibble.loaders import diagnosis, dialects, diffusers_names, kinds, scales, tracking, verdict
 from comfy_nibble.loaders.files import open_model_file
 from comfy_nibble.loaders.host import OPTIONAL
 from comfy_nibble.loaders.stored import ModelFile
@@ -25,24 +24,25 @@ _BORROWED = r"^(x_embedder|orig_y_embedder)\."  # SD 3.5's take these from the d
 def load_controlnet(path: str | os.PathLike[str], compute: str = "auto", name: str | None = None) -> Any:
     """`name` is the file's original name, by which ComfyUI tells a shuffle ControlNet."""
     file = open_model_file(path)
-    if "difference" in file.tensors:
-        problem = "holds only a ControlNet's difference from a model. Load it with the DiffControlNetLoader node."
-        raise ModelFileError(file.path, problem)
-    with tracking.expecting(file, kinds.CONTROLNET), tracking.Tracking(file, compute) as loading:
-        tensors = loading.read(file, file.tensors)
-        if "lora_controlnet" in tensors:  # ComfyUI builds it from plain tensors before each run
-            return comfy.controlnet.load_controlnet_state_dict(_plain(file, tensors))
-        tensors = loading.offer(_with_joined_layers(file, tensors))
-        options = loading.options() | _options(Path(name or file.path), tensors)
-        net = comfy.controlnet.load_controlnet_state_dict(dict(tensors), model_options=options)
-    if net is None:
-        raise tracking.wrong_kind(file, kinds.CONTROLNET)
-    if not isinstance(net, comfy.controlnet.T2IAdapter):  # which is small, dense, and checks its own tensors
-        optional = f"{OPTIONAL}|{_BORROWED}" if isinstance(net, comfy.controlnet.ControlNetSD35) else OPTIONAL
-        loading.finish(net.control_model_wrapped, functools.partial(_patcher, file.path, compute), optional)
-        if absent := dialects.missing_parts(tensors, [key for key, tensor in tensors.items() if loading.took(tensor)]):
-            raise diagnosis.missing(file, absent)
-        loading.watch(net.control_model)
+    if "difference" in file.tensors:  # ComfyUI would load it without the model that it differs from
+        verdict.require_kind(file, kinds.CONTROLNET)
+    with diagnosis.loading(file, kinds.CONTROLNET):
+        with tracking.Tracking(file, compute) as loading:
+            tensors = loading.read(file, file.tensors)
+            if "lora_controlnet" in tensors:  # ComfyUI builds it from plain tensors before each run
+                return comfy.controlnet.load_controlnet_state_dict(_plain(file, tensors))
+            tensors = loading.offer(_with_joined_layers(file, tensors))
+            options = loading.options() | _options(Path(name or file.path), tensors)
+            net = comfy.controlnet.load_controlnet_state_dict(dict(tensors), model_options=options)
+        if net is None:
+            raise diagnosis.UnrecognisedError
+        if not isinstance(net, comfy.controlnet.T2IAdapter):  # which is small, dense, and checks its own tensors
+            optional = f"{OPTIONAL}|{_BORROWED}" if isinstance(net, comfy.controlnet.ControlNetSD35) else OPTIONAL
+            loading.finish(net.control_model_wrapped, functools.partial(_patcher, file.path, compute), optional)
+            taken = [key for key, tensor in tensors.items() if loading.took(tensor)]
+            if absent := dialects.missing_parts(tensors, taken):
+                raise verdict.missing(file, absent)
+            loading.watch(net.control_model)
     return net
 
 

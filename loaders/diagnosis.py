@@ -1,45 +1,109 @@
-"""Why a sound file does not make a diffusion model, in words that say what to do."""
+"""Why loading failed, in words that say what to do. Every loader's errors pass through `explaining`."""
 
 import contextlib
-from collections.abc import Collection, Iterator, Sequence
+import errno
+import re
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
+import comfy.model_management
+import comfy.quant_ops
 from torch.nn import Module
 
-from comfy_nibble.errors import ModelFileError
-from comfy_nibble.loaders import dialects, files, kinds, stored
+from comfy_nibble.errors import ModelFileError, NibbleError
+from comfy_nibble.loaders import dialects, kinds, verdict
+from comfy_nibble.loaders.kinds import Kind
 from comfy_nibble.loaders.stored import ModelFile
 
 _DIFFUSERS_ONLY = ("condition_embedder.", "time_guidance_embed.", "time_text_embed.", "conv_in.")
 _CONNECTORS = ("audio_embeddings_connector", "video_embeddings_connector")
+# As torch's allocators, C++, Rust and Windows say it.
+_NO_MEMORY = re.compile(r"(can't|cannot) allocate memory|not enough memory|out of memory|bad.alloc|paging file", re.I)
+
+
+class UnrecognisedError(Exception):
+    """ComfyUI's loader returned nothing. `explaining` says why."""
 
 
 @contextlib.contextmanager
-def explaining(file: ModelFile) -> Iterator[None]:
-    """When a model does not add up, a file of another kind, or a lost config, is the likelier cause."""
+def loading(file: ModelFile, wanted: Kind) -> Iterator[None]:
+    """Refuses what the header shows, then explains what goes wrong."""
+    with explaining(file.path, wanted, file):
+        verdict.require_readable(file, comfy.quant_ops.QUANT_ALGOS, wanted)
+        yield
+
+
+@contextlib.contextmanager
+def explaining(path: Path, wanted: Kind, file: ModelFile | None = None) -> Iterator[None]:
+    """ComfyUI's loaders trust the names and shapes that they meet, and fail in any way if those are wrong."""
     try:
         yield
-    except ModelFileError as error:
-        kind = kinds.kind_of(file)
-        if kind is kinds.ADD_ON:
-            problem = f"is a {kind.name}. Choose that model as model_name, and this file as add_on."
-        elif kind not in (kinds.DIFFUSION_MODEL, kinds.CHECKPOINT, kinds.UNKNOWN):
-            problem = f"is a {kind.name}, not a diffusion model. {kind.advice}"
-        elif _lacks_config(file, "patchify_proj.weight"):
-            problem = (
-                f"{str(error).removeprefix(f'{file.path.name} ')} LTX models are built from the `config` in their "
-                "metadata, which this file's converter dropped. Use a file that has it, or save the original's "
-                f"config beside this one as {files.config_path(file.path).name}."
-            )
-        else:
+    except Exception as error:
+        is_explained = isinstance(error, NibbleError)
+        if comfy.model_management.is_oom(error):  # ComfyUI unloads its models when it sees this one
             raise
-        raise ModelFileError(file.path, problem) from error
+        if not is_explained and (problem := _fault_of_the_machine(error)):
+            raise NibbleError(f"{path.name} could not be loaded: {problem}") from error
+        if is_explained and not isinstance(error, ModelFileError):
+            raise
+        if file:  # when a model does not add up, a file of another kind is the likelier cause
+            verdict.require_kind(file, wanted)
+        refusal = error if is_explained else _fault_of_the_model(path, wanted, file, error)
+        if file and _may_need_a_config(file, wanted) and verdict.config_advice(file) not in str(refusal):
+            problem = str(refusal).removeprefix(f"{path.name} ")
+            raise ModelFileError(path, f"{problem} {verdict.config_advice(file)}") from error
+        if is_explained:
+            raise
+        raise refusal from error
 
 
-def require_config(file: ModelFile) -> None:
-    """Without its config, LTX-2 can get the right shapes and the wrong positions and timestep scales."""
-    if _lacks_config(file, "audio_patchify_proj.weight"):
-        raise ModelFileError(file.path, "is an LTX-2 model that is missing its config.")
+def is_out_of_memory(error: Exception) -> bool:
+    is_enomem = isinstance(error, OSError) and error.errno == errno.ENOMEM
+    return is_enomem or isinstance(error, MemoryError) or bool(_NO_MEMORY.search(str(error)))
+
+
+def _fault_of_the_machine(error: Exception) -> str | None:
+    if is_out_of_memory(error):
+        return (
+            "the machine ran out of memory. Close other programs, unload other models, enlarge the swap or paging "
+            "file, or use a smaller quantization."
+        )
+    if isinstance(error, OSError) and error.errno:
+        return f"{error}. The model is not at fault: check the disk's free space and permissions, and run again."
+    if isinstance(error, ImportError):
+        return f"a package is missing or broken ({_short(error)}). Install ComfyUI's requirements again."
+    return None
+
+
+def _fault_of_the_model(path: Path, wanted: Kind, file: ModelFile | None, error: Exception) -> ModelFileError:
+    if file and wanted in (kinds.DIFFUSION_MODEL, kinds.CHECKPOINT):
+        names = dialects.diffusion_tensors(file)
+        if absent := dialects.missing_parts(names):
+            return verdict.missing(file, absent)
+        if any(name.startswith(_DIFFUSERS_ONLY) for name in names):
+            return ModelFileError(
+                path,
+                "has diffusers' tensor names, which this ComfyUI cannot translate for its family. "
+                "Download the version of this model that was made for ComfyUI.",
+            )
+    if isinstance(error, KeyError) and "." in str(error):  # detection asked for a tensor
+        return ModelFileError(path, f"is missing the tensor {error}, which its model needs. Download a complete file.")
+    architecture = file.strings.get("general.architecture") if file else None
+    called = f" (it calls itself {architecture[:64]!r})" if architecture else ""
+    reason = "" if isinstance(error, UnrecognisedError) else f": {_short(error)}"
+    return ModelFileError(
+        path,
+        f"is not {wanted.with_article} that this ComfyUI knows{called}{reason}. "
+        "If it is a new model, it needs a newer ComfyUI. Otherwise use another file of this model.",
+    )
+
+
+def _short(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error)[:300]}"
+
+
+def _may_need_a_config(file: ModelFile, wanted: Kind) -> bool:
+    return wanted in (kinds.DIFFUSION_MODEL, kinds.CHECKPOINT) and verdict.lacks_config(file, "patchify_proj.weight")
 
 
 class _AbsentConnector(Module):
@@ -62,46 +126,11 @@ def remove_absent_connectors(file: ModelFile, given: Collection[str], model: Mod
             setattr(model, name, _AbsentConnector(file.path))
 
 
-def _lacks_config(file: ModelFile, ending: str) -> bool:
-    return any(name.endswith(ending) for name in file.tensors) and "config" not in dialects.metadata(file)
-
-
-def undetected(file: ModelFile, error: Exception | None = None) -> ModelFileError:
-    """`error` is what ComfyUI raised while it detected or built the model."""
-    names = dialects.diffusion_tensors(file)
-    if absent := dialects.missing_parts(names):
-        return missing(file, absent)
-    if any(name.startswith(_DIFFUSERS_ONLY) for name in names):
-        return ModelFileError(
-            file.path,
-            "has diffusers' tensor names, which this ComfyUI cannot translate for its family. "
-            "Download the version of this model that was made for ComfyUI, or update ComfyUI.",
-        )
-    if isinstance(error, KeyError) and "." in str(error):  # detection asked for a tensor
-        return missing(file, [str(error.args[0])])
-    architecture = file.strings.get("general.architecture")
-    called = f" (it calls itself {architecture[:64]!r})" if architecture else ""
-    reason = f": {type(error).__name__}: {str(error)[:300]}" if error else ""
-    return ModelFileError(
-        file.path,
-        f"is not a diffusion model that this ComfyUI knows{called}{reason}. "
-        "A new model needs a newer ComfyUI: update it. If that does not help, use another file of this model.",
-    )
-
-
-def missing(file: ModelFile, names: Sequence[str]) -> ModelFileError:
-    return ModelFileError(
-        file.path,
-        f"is missing tensors that its model needs: {stored.listed(names)}. "
-        "It was converted badly, or is a newer variant: use another file of this model, or update ComfyUI.",
-    )
-
-
 def require_all_of(file: ModelFile, given: Collection[str], model: Module, add_on: ModelFile | None = None) -> None:
     """Raise if ComfyUI built a smaller model than the tensors named in `given` are for."""
     used = model.state_dict().keys()
     if absent := [name for name in dialects.missing_parts(given, used) if hasattr(model, name.partition(".")[0])]:
-        raise missing(file, absent)
+        raise verdict.missing(file, absent)
     if add_on and not used & (dialects.diffusion_tensors(add_on).keys() - dialects.diffusion_tensors(file).keys()):
         raise ModelFileError(
             add_on.path, f"adds nothing that {file.path.name} can use. Choose a module made for it, or none."

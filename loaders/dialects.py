@@ -44,7 +44,19 @@ def _prefix(names: Collection[str]) -> str:
 
 def with_true_ranks(tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
     """Undoes ggml's limits: at most four dimensions, of which leading ones of size 1 are not written."""
-    return {name: tensor.reshaped(_true_shape(name, tensors)) for name, tensor in tensors.items()}
+    shapes = {name: _true_shape(name, tensors) for name in tensors}
+    if any(len(shape) > len(tensors[name].shape) == 4 for name, shape in shapes.items()):
+        shapes |= {name: shape for name in tensors if (shape := _folded_cube(name, tensors))}
+    return {name: tensor.reshaped(shapes[name]) for name, tensor in tensors.items()}
+
+
+def _folded_cube(name: str, tensors: dict[str, StoredTensor]) -> tuple[int, ...] | None:
+    """A folded 3x3x3 kernel with three outputs looks like a transposed convolution, until the file has other folds."""
+    shape, bias = tensors[name].shape, tensors.get(name.removesuffix("weight") + "bias")
+    if not name.endswith(".weight") or not bias or shape[1:] != (bias.numel,) * 3:
+        return None
+    inputs, rest = divmod(shape[0], bias.numel or 1)
+    return (bias.numel, inputs, *shape[1:]) if inputs > 1 and not rest else None
 
 
 def _true_shape(name: str, tensors: dict[str, StoredTensor]) -> tuple[int, ...]:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from comfy_nibble.loaders import diagnosis, dialects, scales, shapes
+from comfy_nibble.loaders import dialects, scales, shapes, surplus, verdict
 from comfy_nibble.loaders.stored import ModelFile
 
 _UNFILLED = -1
@@ -35,7 +35,9 @@ def row_sources(file: ModelFile, sizes: Mapping[str, Sequence[int]]) -> dict[str
         return {}
     absent = dialects.missing_parts(names, set(names) - set(left))
     if absent := absent + [f"a part of {target}" for target, rows in targets.items() if (rows == _UNFILLED).any()]:
-        raise diagnosis.missing(file, absent)
+        raise verdict.missing(file, absent)
+    unused = [name for name in left if name.endswith(".weight") and len(sizes[name]) > 1]
+    surplus.refuse(file.path, unused, set(names) - set(left))
     found = {}
     for target, numbers in targets.items():
         sources, counts = (numbers >> 32).unique_consecutive(return_counts=True)

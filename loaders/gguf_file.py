@@ -17,7 +17,8 @@ ORIGINAL_SHAPE = "comfy.gguf.orig_shape."
 MAX_STRINGS = 4_000_000  # in all arrays together; the largest vocabularies have 800,000 with their merges
 MAX_NESTING = 4
 
-TYPE_NAMES = {24: "I8", 25: "I16", 26: "I32", 27: "I64", 28: "F64"} | {
+# 44 is stable-diffusion.cpp's alone, so we read it and never write it.
+TYPE_NAMES = {24: "I8", 25: "I16", 26: "I32", 27: "I64", 28: "F64", 44: "F8_E5M2"} | {
     fmt.type_id: name for name, fmt in FORMATS.items() if fmt.type_id is not None
 }
 
@@ -157,10 +158,11 @@ def read(part: MappedFile) -> ModelFile:
         if offset % alignment:
             raise damaged(part.path, f"the data of {name!r} is not aligned to {alignment} bytes")
         kind = TYPE_NAMES.get(type_id, "")
-        size = _size(part, name, kind, shape)
         following = bisect_right(offsets, offset)
         room = offsets[following] - offset if following < len(offsets) else None
-        if size is None or (type_id >= _FIRST_DISPUTED_ID and size and room and room >= size + alignment):
+        is_a_forks = type_id >= _FIRST_DISPUTED_ID and not _fills(kind, shape, room, alignment)
+        size = None if is_a_forks else _size(part, name, kind, shape)
+        if size is None:
             kind, size = f"id {type_id}", room or max(len(part) - start - offset, 1)  # it may never be needed
         tensors.append(StoredTensor(name, kind, shape, part, start + offset, size))
     named = stored.by_name(part.path, tensors)
@@ -202,6 +204,15 @@ def _check_version(part: MappedFile, version: int) -> None:
             f"has GGUF version {version}, and versions 2 and 3 can be read. "
             "Download a current file, or update ComfyUI-Nibble.",
         )
+
+
+def _fills(kind: str, shape: tuple[int, ...], room: int | None, alignment: int) -> bool:
+    """Whether rows of that type are whole blocks, and take the room up to the next tensor, if there is one."""
+    fmt = FORMATS.get(kind)
+    if fmt is None or (shape[-1] if shape else 1) % fmt.block_weights:
+        return False
+    size = fmt.bytes_for(math.prod(shape))
+    return not size or room is None or size <= room < size + alignment
 
 
 def _size(part: MappedFile, name: str, kind: str, shape: tuple[int, ...]) -> int | None:

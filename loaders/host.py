@@ -24,16 +24,17 @@ import comfy_aimdo.model_mmap
 import torch
 from comfy.cli_args import args
 from torch import Tensor
-from torch.nn import Module
+from torch.nn import Identity, Module
 from torch.nn.modules import module as torch_modules
 
 from comfy_nibble.errors import ModelFileError, NibbleError
-from comfy_nibble.loaders import scales, shapes
+from comfy_nibble.loaders import scales, shapes, surplus
 from comfy_nibble.loaders.carrier import Carrier
 from comfy_nibble.loaders.files import fingerprint
+from comfy_nibble.loaders.other_quantizers import USE_ANOTHER
 from comfy_nibble.loaders.stored import MappedFile, ModelFile, StoredTensor, listed
 from comfy_nibble.ops import compute as compute_option
-from comfy_nibble.ops import layers, weights
+from comfy_nibble.ops import layers, watching, weights
 from comfy_nibble.ops.patcher import adopt
 from comfy_nibble.ops.stored import Stored
 
@@ -61,6 +62,7 @@ class Loading(contextlib.ExitStack):
         self.compute, self.fingerprints = compute, {path: fingerprint(path) for path in paths}
         self.path = Path(" with ".join(path.name for path in paths))  # errors name every file
         self._supplied: weakref.WeakKeyDictionary[Module, set[str]] = weakref.WeakKeyDictionary()
+        self._unplaced: weakref.WeakKeyDictionary[Module, list[str]] = weakref.WeakKeyDictionary()
         self._mappings: dict[MappedFile, tuple[Any, memoryview, threading.Lock]] = {}
         self._real_path = functools.cache(os.path.realpath)  # it asks the disk about each folder on the way
 
@@ -92,6 +94,7 @@ class Loading(contextlib.ExitStack):
         return {"custom_operations": layers.TextOperations, "initial_device": offload_device}
 
     def __enter__(self: _Self) -> _Self:
+        self.enter_context(watching.in_use())
         thread = threading.get_ident()
 
         def fit(module: Module, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
@@ -109,57 +112,87 @@ class Loading(contextlib.ExitStack):
 
     def _fit(self, module: Module, state_dict: dict[str, Any], prefix: str) -> None:
         """Give each of the module's own tensors the module's shape; decode it unless the module keeps it packed."""
+        self._note_unplaced(module, state_dict, prefix)
         for name, child in module.named_children():
-            if isinstance(child, LAZY) and not isinstance(child, Stored):
+            if _is_lazy(child):
                 self._fit_lazy(child, state_dict, f"{prefix}{name}.")
         for name, wanted in (*module._parameters.items(), *module._buffers.items()):
             key = prefix + name
+            if wanted is not None:
+                self._receive(module, state_dict, prefix, name)
             if wanted is None or not isinstance(state_dict.get(key), Tensor):
                 continue
-            self._supplied.setdefault(module, set()).add(name)
-            if name == "weight" and prefix + "comfy_quant" in state_dict:
-                if self._holds_natively(module, state_dict, prefix):
-                    # Copies: ComfyUI pins these beside a streamed weight, and a read-only mapping cannot be pinned.
-                    extras = [prefix + extra for extra in INPUT_SCALES if prefix + extra in state_dict]
-                    state_dict.update({extra: state_dict[extra].clone() for extra in extras})
-                    continue
-                scales.widen(self._files[0], state_dict, prefix[:-1])
-            tensor = state_dict[key].content() if isinstance(state_dict[key], Carrier) else state_dict[key]
+            if name == "weight" and self._holds_natively(module, state_dict, prefix):
+                # Copies: ComfyUI pins these beside a streamed weight, and a read-only mapping cannot be pinned.
+                extras = [prefix + extra for extra in INPUT_SCALES if prefix + extra in state_dict]
+                state_dict.update({extra: state_dict[extra].clone() for extra in extras})
+                continue
+            tensor = self._values(state_dict, key, wanted.shape)
             keeps = isinstance(module, Stored) and name == "weight"
-            if tensor.shape != wanted.shape:
-                if not shapes.fits(tensor.shape, wanted.shape):
-                    raise self._misfit(key, tensor, wanted)
-                tensor = shapes.reshaped(tensor, wanted.shape)
             # A copy: ComfyUI patches these in place, and the mapping is read-only.
             state_dict[key] = tensor if keeps else weights.decoded(tensor, wanted.dtype).clone()
 
-    def _fit_lazy(self, layer: Module, state_dict: dict[str, Any], prefix: str) -> None:
-        for name in ("weight", "bias"):
-            if isinstance(state_dict.get(prefix + name), Carrier):
-                state_dict[prefix + name] = state_dict[prefix + name].dequantize()
-            if prefix + name in state_dict:
-                self._supplied.setdefault(layer, set()).add(name)
+    def _fit_lazy(self, layer: Any, state_dict: dict[str, Any], prefix: str) -> None:
+        is_linear = isinstance(layer, torch.nn.Linear)
+        shape = (layer.out_features, layer.in_features) if is_linear else (layer.num_embeddings, layer.embedding_dim)
+        for name, wanted in (("weight", shape), ("bias", shape[:1])):
+            self._receive(layer, state_dict, prefix, name)
+            if isinstance(state_dict.get(prefix + name), Tensor):
+                state_dict[prefix + name] = shapes.dense(self._values(state_dict, prefix + name, wanted))
+
+    def _receive(self, module: Module, state_dict: dict[str, Any], prefix: str, name: str) -> None:
+        """The module is about to take its tensor of this name, if there is one."""
+        if isinstance(state_dict.get(prefix + name), Tensor):
+            self._supplied.setdefault(module, set()).add(name)
+
+    def _values(self, state_dict: dict[str, Any], key: str, shape: Sequence[int]) -> Tensor:
+        """A plain or a GGML tensor of that shape, with its scales applied."""
+        layer, _, leaf = key.rpartition(".")
+        if leaf == "weight" and f"{layer}.comfy_quant" in state_dict:
+            scales.widen(self._files[0], state_dict, layer)
+        tensor: Tensor = state_dict[key].content() if isinstance(state_dict[key], Carrier) else state_dict[key]
+        if leaf == "weight" and tensor.ndim > 1 and tensor.dtype.itemsize == 1:  # unscaled FP8 comes in a Carrier
+            problem = f"has a scale for {key!r} that ComfyUI drops when it converts the file's names. {USE_ANOTHER}"
+            raise ModelFileError(self.path, problem)
+        if not shapes.fits(tensor.shape, shape):
+            raise self._misfit(key, tensor.shape, shape)
+        return tensor if tuple(tensor.shape) == tuple(shape) else shapes.reshaped(tensor, shape)
 
     def _holds_natively(self, module: Any, state_dict: dict[str, Any], prefix: str) -> bool:
-        """Whether the module can keep a weight that is in one of ComfyUI's own formats."""
-        key, kind = prefix + "weight", scales.marker_in(state_dict[prefix + "comfy_quant"]).get("format")
-        if kind not in comfy.quant_ops.QUANT_ALGOS:
-            raise ModelFileError(self.path, f"stores {key!r} as {kind!r}, which this ComfyUI lacks. Update ComfyUI.")
-        if kind in UNPADDED and state_dict[key].shape != module.weight.shape:
-            raise self._misfit(key, state_dict[key], module.weight)
+        """Whether the weight is in one of ComfyUI's own formats, and the module can keep it so."""
+        if prefix + "comfy_quant" not in state_dict:
+            return False
+        kind = scales.marker_in(state_dict[prefix + "comfy_quant"]).get("format")
+        if kind in UNPADDED and state_dict[prefix + "weight"].shape != module.weight.shape:
+            return False
         if isinstance(module, layers.Embedding):
             return kind in UNPADDED
         return isinstance(module, layers.Matrices)
 
-    def _misfit(self, key: str, found: Tensor, wanted: Tensor) -> ModelFileError:
+    def _note_unplaced(self, module: Module, state_dict: dict[str, Any], prefix: str) -> None:
+        """The weights that are meant for a child which the module does not have."""
+        children = {name for name, child in module._modules.items() if not isinstance(child, Identity | None)}
+        for key, tensor in state_dict.items():
+            name = key.removeprefix(prefix)
+            if (
+                key.startswith(prefix)
+                and name.partition(".")[0] not in children
+                and surplus.is_layer_weight(name, tensor)
+            ):
+                self._unplaced.setdefault(module, []).append(name)
+
+    def _misfit(self, key: str, found: Sequence[int], wanted: Sequence[int]) -> ModelFileError:
         return ModelFileError(
             self.path,
-            f"does not fit the model that ComfyUI takes it for: {key!r} has shape {tuple(found.shape)}, and the model "
-            f"needs {tuple(wanted.shape)}. Update ComfyUI, or use another conversion of this model.",
+            f"does not fit the model that ComfyUI takes it for: {key!r} has shape {tuple(found)}, and the model "
+            f"needs {tuple(wanted)}. Use another conversion of this model; a new variant needs a newer ComfyUI.",
         )
 
     def require_complete(self, model: Module, optional: str = OPTIONAL) -> None:
-        """Raise, and list them, unless the files supplied every weight whose name does not match `optional`."""
+        """Raise, and list them, unless the model has a place for the files' blocks, and they supplied its weights.
+
+        Those whose names match `optional` may be absent.
+        """
         missing = []
         for prefix, module in model.named_modules():
             learned = set(module._buffers) - module._non_persistent_buffers_set
@@ -178,6 +211,12 @@ class Loading(contextlib.ExitStack):
                 f"is missing {len(missing):,} of the model's tensors: {listed(missing, 20)}. It may be one part of a "
                 "model, or a conversion that dropped them. Download a complete file.",
             )
+        unplaced = [
+            f"{prefix}.{name}".lstrip(".")
+            for prefix, module in model.named_modules()
+            for name in self._unplaced.get(module, ())
+        ]
+        surplus.refuse(self.path, unplaced, (f"{prefix}." for prefix, _ in model.named_modules(remove_duplicate=False)))
 
     def finish(self, patcher: Any, reload: Callable[..., Any], optional: str = OPTIONAL) -> None:
         """`reload(disable_dynamic=False)` loads the same files again and returns the new *patcher*."""
@@ -188,6 +227,10 @@ class Loading(contextlib.ExitStack):
         patcher.model.nibble_error_share = min(compute_option.share_in(file.metadata) for file in self._files)
         adopt(patcher, self.compute)
         patcher.cached_patcher_init = reload_same, (reload, self.fingerprints)
+
+
+def _is_lazy(module: Module) -> bool:
+    return isinstance(module, LAZY) and not isinstance(module, Stored)
 
 
 def require_same(fingerprints: dict[Path, Any]) -> None:

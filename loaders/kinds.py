@@ -1,4 +1,4 @@
-"""What a file seems to be, by its tensors' names. For reports and messages only: ComfyUI decides what loads."""
+"""What a file seems to be, by its tensors' names. ComfyUI has the last word on what loads."""
 
 import re
 from dataclasses import dataclass
@@ -17,6 +17,10 @@ class Kind:
         return f"Put it in models/{self.folder} and load it with the {self.node} node."
 
     @property
+    def with_article(self) -> str:
+        return f"{'an' if self.name[0] in 'aeiou' else 'a'} {self.name}"
+
+    @property
     def is_for_comfyuis_loader(self) -> bool:
         """No node of ours loads it, so it must stay a plain safetensors file."""
         return self.node is not None and not self.node.startswith("Nibble")
@@ -31,6 +35,11 @@ VAE = Kind("VAE", "vae", "NibbleLoadVAE")
 CONTROLNET = Kind("ControlNet", "controlnet", "NibbleLoadControlNet")
 MODEL_PATCH = Kind("model patch", "model_patches", "ModelPatchLoader")
 LORA = Kind("LoRA", "loras", "LoraLoader")
+CONTROL_DIFFERENCE = Kind("ControlNet's difference from a model", "controlnet", "DiffControlNetLoader")
+UPSCALER = Kind("upscaler", "upscale_models", "UpscaleModelLoader")
+LATENT_UPSCALER = Kind("latent upscaler", "latent_upscale_models", "LatentUpscaleModelLoader")
+STYLE_MODEL = Kind("style model", "style_models", "StyleModelLoader")
+AUDIO_ENCODER = Kind("audio encoder", "audio_encoders", "AudioEncoderLoader")
 ADD_ON = Kind("VACE module, which adds to a Wan model", "diffusion_models", "NibbleLoadModel")
 UNKNOWN = Kind("model of an unknown kind")
 
@@ -39,9 +48,10 @@ _TIMESTEP = r"^(?!vae\.|first_stage_model\.|decoder\.(up|mid|last|timestep|time_
 )
 _DECODER = r"(^|\.)decoder\.(conv_in|conv1|up|up_blocks|upsamples|mid|middle|\d+)\.|^(taesd_decoder|vocoder)\."
 _TOKENS = r"(^|\.)(token_embd|embed_tokens|token_embedding|word_embeddings|shared)\.weight$"
-# MiniMax H3 pruned of its timestep layers, SAM 3, RT-DETR and Depth Anything 3 load as diffusion models too.
+# Chroma, MiniMax H3 pruned of its timestep layers, SAM 3, RT-DETR and Depth Anything 3.
 _WITHOUT_TIMESTEP = (
-    r"(^|\.)(video_patch_proj|detector\.backbone|encoder\.pan_blocks|backbone\.embeddings\.patch_embeddings)\."
+    r"(^|\.)(distilled_guidance_layer|video_patch_proj|detector\.backbone|encoder\.pan_blocks"
+    r"|backbone\.embeddings\.patch_embeddings)\."
 )
 # Anima's LLLite, Qwen-Image's blockwise ControlNet, USO, Z-Image's Fun ControlNet, Uni3C and SUPIR.
 _PATCH = (
@@ -55,6 +65,7 @@ _SIGNS = [
     # Merges leave stray LoRA and ControlNet tensors in many checkpoints.
     (CHECKPOINT, [r"^model\.diffusion_model\.", r"^(vae|first_stage_model)\.decoder\."]),
     (MODEL_PATCH, [_PATCH]),
+    (CONTROL_DIFFERENCE, [r"^difference$"]),
     (CONTROLNET, [r"^lora_controlnet$|(^|\.)(input_hint_block|controlnet_\w+|control_img_in|after_proj_list)\."]),
     (LORA, [r"[._](lora_(up|down|[ABab])|lora\.(up|down)|lokr_w1|hada_w1_a|oft_blocks)\b"]),
     (CHECKPOINT, [_TIMESTEP, r"^(vae|first_stage_model|text_encoders|cond_stage_model|conditioner\.embedders)\."]),
@@ -62,10 +73,14 @@ _SIGNS = [
     (DIFFUSION_MODEL, [_WITHOUT_TIMESTEP]),
     (MODEL_PATCH, [r"^audio_proj\.proj1\."]),  # MultiTalk, which some Wan files have merged in
     (ADD_ON, [r"(^|\.)vace_blocks\."]),
+    (AUDIO_ENCODER, [r"^(wav2vec2\.)?feature_extractor\.conv_layers\.|^(model\.)?encoder\.embed_positions\."]),
     (TEXT_ENCODER, [_TOKENS]),
     (VISION_TOWER, [r"^[va]\.blk\."]),
     (CLIP_VISION, [_IMAGE_ENCODER]),
     (VAE, [_DECODER]),
+    (LATENT_UPSCALER, [r"^post_upsample_res_blocks\."]),
+    (UPSCALER, [r"^(conv_first|body\.0\.rdb1|model\.1\.sub)\."]),
+    (STYLE_MODEL, [r"^(redux_down\.|style_embedding$)"]),
 ]
 
 

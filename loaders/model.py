@@ -4,10 +4,10 @@ import functools
 import os
 from typing import Any
 
+import comfy.quant_ops
 import comfy.sd
 
-from comfy_nibble.errors import NibbleError
-from comfy_nibble.loaders import diagnosis, dialects, diffusion, spoiled
+from comfy_nibble.loaders import diagnosis, dialects, diffusion, kinds, spoiled, verdict
 from comfy_nibble.loaders.carrier import carried
 from comfy_nibble.loaders.files import open_model_file
 from comfy_nibble.loaders.host import Loading
@@ -25,21 +25,18 @@ def load_model(
     `add_on` is a second file with more layers for the model, such as a VACE module.
     """
     file, extra = open_model_file(path), open_model_file(add_on) if add_on else None
-    with diagnosis.explaining(file), Loading([file, extra] if extra else file, compute) as loading:
-        tensors = carried(diffusion.weights(file, loading.view, extra))
-        names = list(tensors)
-        options, metadata = (model_options or {}) | loading.options(), dialects.metadata(file)
-        try:
+    if extra:
+        verdict.require_loadable(extra, comfy.quant_ops.QUANT_ALGOS, kinds.ADD_ON)
+    with diagnosis.loading(file, kinds.DIFFUSION_MODEL):
+        with Loading([file, extra] if extra else file, compute) as loading:
+            tensors = carried(diffusion.weights(file, loading.view, extra))
+            names = list(tensors)
+            options, metadata = (model_options or {}) | loading.options(), dialects.metadata(file)
             patcher = comfy.sd.load_diffusion_model_state_dict(tensors, options, metadata, disable_dynamic)
-        except NibbleError:
-            raise
-        except Exception as error:  # detection reads whichever keys it expects
-            raise diagnosis.undetected(file, error) from error
         if patcher is None:
-            raise diagnosis.undetected(file)
-    diagnosis.remove_absent_connectors(file, names, patcher.model.diffusion_model)
-    with diagnosis.explaining(file):
-        loading.finish(patcher, functools.partial(load_model, file.path, compute, model_options, add_on=add_on))
+            raise diagnosis.UnrecognisedError
+        diagnosis.remove_absent_connectors(file, names, patcher.model.diffusion_model)
         diagnosis.require_all_of(file, names, patcher.model.diffusion_model, extra)
+        loading.finish(patcher, functools.partial(load_model, file.path, compute, model_options, add_on=add_on))
     spoiled.watch_steps(patcher, loading.fingerprints)
     return patcher

@@ -3,11 +3,11 @@
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from comfy_nibble.errors import ModelFileError
-from comfy_nibble.loaders import checks, dialects, gguf_file, kinds, scales, stored
+from comfy_nibble.loaders import checks, dialects, gguf_file, kinds, scales, stored, verdict
 from comfy_nibble.loaders.stored import ModelFile
 from comfy_nibble.loaders.units import as_size
 
@@ -19,19 +19,15 @@ _NOT_WEIGHTS = (*scales.COMPANIONS, *scales.RESPELLED, "scaled_fp8", "spiece_mod
 _BLOCK_NUMBER = re.compile(r"(?<=\.)\d+(?=\.(?!(weight|bias)$))")  # the 0 of `mlp.0.weight` tells two layers apart
 
 
-def describe(file: ModelFile, verify: bool = False) -> Report:
-    """From the header alone, unless `verify` is set. docs/files.md lists the fields."""
+def describe(file: ModelFile, verify: bool = False, formats: Collection[str] = scales.EVERY_COMFYUIS_FORMATS) -> Report:
+    """From the header alone, unless `verify` is set. `formats` are ComfyUI's. docs/files.md lists the fields."""
     kind, problems = kinds.kind_of(file), []
     try:
-        markers = scales.markers(file, file.tensors)
+        verdict.require_loadable(file, formats)
     except ModelFileError as error:
-        markers, problems = {}, [str(error)]
+        problems.append(str(error))
+    markers = native_markers(file)
     tensors = [_row(tensor, markers.get(name.removesuffix(".weight"))) for name, tensor in file.tensors.items()]
-    if unknown := sorted({tensor.type for tensor in file.tensors.values() if not tensor.known}):
-        problems.append(
-            f"{file.path.name} has tensors of unknown type: {stored.listed(unknown)}. "
-            "Update ComfyUI-Nibble, or use another quantization of this model."
-        )
     if verify:
         problems += _faults_in_data(file)
     total = _totals(tensors)
@@ -63,6 +59,13 @@ def describe(file: ModelFile, verify: bool = False) -> Report:
         "verified": verify,
         "problems": problems,
     }
+
+
+def native_markers(file: ModelFile) -> dict[str, scales.Marker]:
+    try:
+        return scales.markers(file, file.tensors)
+    except ModelFileError:  # the verdict names it
+        return {}
 
 
 def bytes_by_layer(report: Report) -> dict[str, Counter[str]]:
@@ -122,7 +125,7 @@ def as_text(report: Report, most_layers: int = 25) -> str:
         "File": f"{report['file']} ({report['container']}, {as_size(sum(part['bytes'] for part in parts))}{split})",
         "Kind": report["kind"],
         "Architecture": report["architecture"],
-        "Load with": report["node"] and f"{report['node']}, from models/{report['folder']}",
+        "Load with": not report["problems"] and report["node"] and f"{report['node']}, from models/{report['folder']}",
         "Weights": f"{report['parameters']:,} in {len(report['tensors']):,} tensors, {_bits(report)} bits each",
         "Memory": f"{as_size(memory['weights'])} for the weights ({as_size(memory['weights_in_16_bits'])} in 16 bits); "
         f"the largest tensor is {as_size(memory['largest_tensor'])}",

@@ -1,8 +1,7 @@
 """Following a file's tensors through ComfyUI's loaders, which rename them, and drop what they do not know."""
 
-import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +10,7 @@ from torch import Tensor
 from torch.nn import Module
 from torch.utils._pytree import tree_leaves
 
-from comfy_nibble.errors import ModelFileError, NibbleError
-from comfy_nibble.loaders import checks, dialects, diffusion, kinds, scales
+from comfy_nibble.loaders import checks, dialects, scales
 from comfy_nibble.loaders.carrier import carried
 from comfy_nibble.loaders.files import fingerprint, open_model_file
 from comfy_nibble.loaders.host import Loading
@@ -34,9 +32,7 @@ class Tracking(Loading):
 
     def read(self, file: ModelFile, tensors: dict[str, StoredTensor]) -> dict[str, Tensor]:
         ranked = dialects.with_true_ranks(tensors) if file.container == "GGUF" else tensors
-        state_dict = scales.read(file, ranked, self.view)
-        diffusion.require_known_formats(file, state_dict)
-        return state_dict
+        return scales.read(file, ranked, self.view)
 
     def offer(self, state_dict: dict[str, Tensor]) -> dict[str, Tensor]:
         """The state dict to give to ComfyUI."""
@@ -53,17 +49,16 @@ class Tracking(Loading):
     def supplied_any(self, module: Module) -> bool:
         return any(self._supplied.get(part) for part in module.modules())
 
-    def _fit(self, module: Module, state_dict: dict[str, Any], prefix: str) -> None:
-        own = module._parameters | module._buffers
-        for key in (prefix + name for name, wanted in own.items() if wanted is not None):
-            tensor = state_dict.get(key)
-            if isinstance(tensor, Tensor) and tensor.is_meta:
-                del state_dict[key]
-            elif id(tensor) in self._offered:
-                self._taken.add(id(tensor))
-                state_dict |= {prefix + leaf: part for leaf, part in self._offered[id(tensor)][1].items()}
-                state_dict[key] = self.adapted(module, key, state_dict[key])
-        super()._fit(module, state_dict, prefix)
+    def _receive(self, module: Module, state_dict: dict[str, Any], prefix: str, name: str) -> None:
+        key = prefix + name
+        tensor = state_dict.get(key)
+        if isinstance(tensor, Tensor) and tensor.is_meta:
+            del state_dict[key]
+        elif id(tensor) in self._offered:
+            self._taken.add(id(tensor))
+            state_dict |= {prefix + leaf: part for leaf, part in self._offered[id(tensor)][1].items()}
+            state_dict[key] = self.adapted(module, key, state_dict[key])
+        super()._receive(module, state_dict, prefix, name)
 
     def adapted(self, module: Module, key: str, tensor: Tensor) -> Tensor:
         """A subclass may change an offered tensor for the module that takes it."""
@@ -88,41 +83,3 @@ def _search(unsearched: dict[Path, Any]) -> None:
         if fingerprint(path) == loaded:  # a file that was replaced says nothing about our weights
             checks.refuse_non_finite(open_model_file(path))
         del unsearched[path]
-
-
-def wrong_kind(file: ModelFile, wanted: kinds.Kind) -> ModelFileError:
-    kind = kinds.kind_of(file)
-    if kind in (wanted, kinds.UNKNOWN):
-        advice = "A new model needs a newer ComfyUI: update it. If that does not help, use another file of this model."
-        return ModelFileError(file.path, f"is not a {wanted.name} that this ComfyUI knows. {advice}")
-    return ModelFileError(file.path, f"is a {kind.name}, not a {wanted.name}. {kind.advice}")
-
-
-@contextlib.contextmanager
-def expecting(file: ModelFile, wanted: kinds.Kind, *similar: kinds.Kind) -> Iterator[None]:
-    """When a model does not add up, a file of another kind is the likelier cause."""
-    try:
-        with building(file.path, wanted):
-            yield
-    except ModelFileError as error:
-        if kinds.kind_of(file) in (wanted, *similar, kinds.UNKNOWN):
-            raise
-        raise wrong_kind(file, wanted) from error
-
-
-@contextlib.contextmanager
-def building(path: Path, wanted: kinds.Kind) -> Iterator[None]:
-    """ComfyUI's loaders trust the names and shapes that they meet, and fail in any way if those are wrong."""
-    try:
-        yield
-    except (NibbleError, MemoryError, torch.OutOfMemoryError):
-        raise
-    except Exception as error:
-        if isinstance(error, KeyError) and "." in str(error):
-            problem = f"is missing the tensor {error}, which its {wanted.name} needs. Download a complete file."
-        else:
-            problem = (
-                f"did not load as a {wanted.name} ({type(error).__name__}: {str(error)[:300]}). "
-                "Update ComfyUI and its requirements, or use another file of this model."
-            )
-        raise ModelFileError(path, problem) from error

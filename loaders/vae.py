@@ -8,7 +8,7 @@ from typing import Any
 import comfy.sd
 
 from comfy_nibble.errors import ModelFileError
-from comfy_nibble.loaders import dialects, kinds, tracking
+from comfy_nibble.loaders import diagnosis, dialects, kinds, scales, tracking
 from comfy_nibble.loaders.files import open_model_file
 from comfy_nibble.loaders.host import reload_same
 
@@ -25,11 +25,12 @@ _HALVES = {
 def load_vae(path: str | os.PathLike[str]) -> Any:
     file = open_model_file(path)
     prefix = next((p for p in _PREFIXES if all(name.startswith(p) for name in file.tensors)), "")
-    with tracking.expecting(file, kinds.VAE), tracking.Tracking(file) as loading:
+    with diagnosis.loading(file, kinds.VAE), tracking.Tracking(file) as loading:
         tensors = loading.read(file, {name.removeprefix(prefix): tensor for name, tensor in file.tensors.items()})
+        scales.widen_all(file, tensors)  # ComfyUI reshapes some weights, and would leave their scales behind
         vae = comfy.sd.VAE(sd=loading.offer(tensors), metadata=dialects.metadata(file))
         if vae.first_stage_model is None:
-            raise tracking.wrong_kind(file, kinds.VAE)
+            raise diagnosis.UnrecognisedError
         finish(loading, vae, functools.partial(_patcher, file.path))
     return vae
 

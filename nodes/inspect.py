@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import comfy.quant_ops
 from comfy_api.latest import io
 
 from comfy_nibble.loaders.files import cache_key, open_model_file
@@ -32,6 +33,7 @@ class Inspect(io.ComfyNode):
         from comfy_nibble.loaders import report
         from comfy_nibble.measure import bars
 
-        found = report.describe(open_model_file(folders.path(*folders.split(source))))
+        file = open_model_file(folders.path(*folders.split(source)))
+        found = report.describe(file, formats=comfy.quant_ops.QUANT_ALGOS)
         text = "\n\n".join([*found["problems"], report.as_text(found)])
         return pictured(cls, text, bars.by_layer(found["file"], report.bytes_by_layer(found)))

@@ -6,55 +6,63 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import comfy.model_management
+import comfy.quant_ops
 import torch
 
 from comfy_nibble.errors import NibbleError
-from comfy_nibble.loaders import dialects, kinds, report
+from comfy_nibble.loaders import dialects, kinds, report, verdict
 from comfy_nibble.loaders.files import cache_key, open_model_file
 from comfy_nibble.loaders.stored import ModelFile
+from comfy_nibble.loaders.text import pickles
 from comfy_nibble.loaders.units import as_size
 from comfy_nibble.nodes import folders
 from comfy_nibble.quantize import families, plans, presets, recipes, sources
 
-# The inputs that name a model's files, in our loaders and in ComfyUI's, with their folders.
-_FOLDERS = {
-    **dict.fromkeys(("model_name", "unet_name", "add_on"), "diffusion_models"),
-    **dict.fromkeys(("name1", "name2", "name3", "name4"), "text_encoders"),
-    "ckpt_name": "checkpoints",
-    "vae_name": "vae",
-    "control_net_name": "controlnet",
+# The inputs that name a model's files, in our loaders and in ComfyUI's, with the kind of file that each takes.
+_WANTED = {
+    **dict.fromkeys(("model_name", "unet_name"), kinds.DIFFUSION_MODEL),
+    "add_on": kinds.ADD_ON,
+    **dict.fromkeys(("name1", "name2", "name3", "name4"), kinds.TEXT_ENCODER),
+    "ckpt_name": kinds.CHECKPOINT,
+    "vae_name": kinds.VAE,
+    "control_net_name": kinds.CONTROLNET,
 }
+
+
+class Choice(NamedTuple):
+    folder: str
+    name: str
+    wanted: kinds.Kind | None = None  # None if the node takes any kind
 
 
 class Facts(NamedTuple):
     line: str
     size: int
-    kind: kinds.Kind
 
 
 def summary(inputs: dict[str, str]) -> list[str]:
     """`inputs` are a node's values, with those of the loader and the recipe that it is linked to."""
-    chosen = [(folder, inputs[key]) for key, folder in _FOLDERS.items() if inputs.get(key, "none") != "none"]
+    named = [(inputs[key], kind) for key, kind in _WANTED.items() if inputs.get(key, "none") != "none"]
+    chosen = [Choice(kind.folder or "", name, kind) for name, kind in named]
     if "source" in inputs:
-        chosen = [folders.split(inputs["source"] or "diffusion_models/")]
+        chosen = [Choice(*folders.split(inputs["source"] or "diffusion_models/"))]
     if "vae_name" in inputs and inputs["vae_name"] in folders.vaes_of_comfyui():
         return ["Loaded by ComfyUI's own VAE loader"]
     chain = tuple(inputs[key] for key in ("quantize", "preset") if inputs.get(key, "none") != "none")
     lines, total, on_load = [], 0, inputs.get("quantize", "none") != "none"
-    for folder, name in chosen:
+    for folder, name, wanted in chosen:
         if not name:
             raise NibbleError(f"No file is chosen. Put one in models/{folder} and press R.")
         if folder == "text_encoders" and name in folders.pickled_encoders():
-            total += (size := folders.path(folder, name).stat().st_size)
+            pickles.require_whole(path := folders.path(folder, name))
+            total += (size := path.stat().st_size)
             lines.append(f"PyTorch file · {as_size(size)}")
             continue
         if name not in folders.names(folder):  # so that nothing outside the model folders is ever opened
             raise NibbleError(f"{name} is not in models/{folder}. Put it there and press R, or choose another file.")
         path = folders.path(folder, name)
-        line, size, kind = _facts(path, cache_key(path))
+        line, size = _facts(path, cache_key(path), wanted)
         lines.append(line)
-        if kind.folder not in (None, folder) and kind is not kinds.CHECKPOINT and "source" not in inputs:
-            raise NibbleError(f"{name} is a {kind.name}. {kind.advice}")
         if chain:
             whole, model = _planned_sizes(path, cache_key(path), chain, inputs.get("rules", ""), on_load)
             planned = model if "preset" in inputs and "source" not in inputs else whole  # a MODEL has no VAE or text
@@ -83,14 +91,13 @@ def fit(size: int, device: torch.device) -> str:
 
 
 @functools.lru_cache(maxsize=256)
-def _facts(path: Path, _cache_key: Any) -> Facts:
+def _facts(path: Path, _cache_key: Any, wanted: kinds.Kind | None) -> Facts:
     file = open_model_file(path)
+    verdict.require_loadable(file, comfy.quant_ops.QUANT_ALGOS, wanted)
     found, kind = report.describe(file), kinds.kind_of(file)
-    if found["problems"]:
-        raise NibbleError(found["problems"][0])
     size = found["memory"]["weights"]
     bits = [f"{found['bits_per_weight']:.1f} bits"] if found["bits_per_weight"] else []
-    return Facts(" · ".join([_family(file, kind), _main_types(found["types"], size), *bits, as_size(size)]), size, kind)
+    return Facts(" · ".join([_family(file, kind), _main_types(found["types"], size), *bits, as_size(size)]), size)
 
 
 def _family(file: ModelFile, kind: kinds.Kind) -> str:

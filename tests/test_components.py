@@ -19,7 +19,9 @@ from comfy_extras import nodes_model_merging
 from comfy_nibble.errors import NibbleError
 from comfy_nibble.loaders.checkpoint import load_checkpoint
 from comfy_nibble.loaders.controlnet import load_controlnet
+from comfy_nibble.loaders.files import open_model_file
 from comfy_nibble.loaders.model import load_model
+from comfy_nibble.loaders.tracking import Tracking
 from comfy_nibble.loaders.vae import load_vae
 from comfy_nibble.nodes import components
 from comfy_nibble.ops import ggml
@@ -197,7 +199,44 @@ def test_a_checkpoint_with_a_missing_tensor_is_refused(tmp_path, lost):
         load_checkpoint(tmp_path / "part.gguf")
 
 
+@pytest.mark.parametrize(
+    ("last", "beyond"),
+    [("layers.11.mlp.fc1.weight", "layers.12.mlp.fc1.weight"), ("taesd_decoder.19.weight", "taesd_decoder.20.weight")],
+)
+def test_a_checkpoint_with_a_deeper_part_is_refused(tmp_path, last, beyond):
+    tensors = pipeline()
+    name = next(name for name in tensors if name.endswith(last))
+    write(tmp_path / "deep.gguf", tensors | {name.replace(last, beyond): tensors[name]})
+    with pytest.raises(NibbleError, match=f"deep.gguf has .*no place for: .*{beyond}"):
+        load_checkpoint(tmp_path / "deep.gguf")
+
+
 # ---- VAEs
+
+
+@pytest.mark.parametrize("mode", ["cpu", "dynamic"])
+def test_a_layer_that_comfyui_builds_lazily_gets_its_scale_and_its_shape(tmp_path, mode):
+    """Many VAEs have such Linears."""
+    values = write(path := tmp_path / "a.safetensors", {"0.weight": noise(8, 4, 1, 1)})
+    file = open_model_file(path)
+    with fake_gpu.MODES[mode](0), Tracking(file) as loading:
+        model = torch.nn.Sequential(comfy.ops.disable_weight_init.Linear(4, 8, bias=False))
+        model.load_state_dict(loading.offer(loading.read(file, file.tensors)), strict=False)
+    torch.testing.assert_close(model[0].weight.float(), values["0.weight"].view(8, 4), rtol=2**-8, atol=0)
+
+
+def test_a_scaled_vae_under_diffusers_names_keeps_the_scales_of_its_attention(tmp_path):
+    """ComfyUI reshapes those Linears to convolutions."""
+    blocks = {"down_block_types": ["DownEncoderBlock2D"] * 4, "up_block_types": ["UpDecoderBlock2D"] * 4}
+    with torch.device("meta"):
+        module = diffusers.AutoencoderKL(**blocks, block_out_channels=[128, 256, 512, 512], layers_per_block=2)
+    tensors = {key: torch.zeros(value.shape, dtype=torch.float16) for key, value in module.state_dict().items()}
+    layer, codes = "decoder.mid_block.attentions.0.to_q", noise(512, 512).to(torch.float8_e4m3fn)
+    tensors |= {f"{layer}.weight": codes, f"{layer}.weight_scale": torch.tensor(0.25)}
+    safetensors.torch.save_file(tensors, path := tmp_path / "a.safetensors")
+    found = load_vae(path).first_stage_model.decoder.mid.attn_1.q.weight
+    path.unlink()
+    assert found.float().view(512, 512).equal(codes.float() / 4)
 
 
 @pytest.mark.parametrize(

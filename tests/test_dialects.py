@@ -11,12 +11,13 @@ import torch
 from comfy_kitchen.tensor import QuantizedTensor
 
 from comfy_nibble.errors import ModelFileError
-from comfy_nibble.loaders import diffusion, shapes
+from comfy_nibble.loaders import dialects, diffusion, shapes
 from comfy_nibble.loaders.files import open_model_file
 from comfy_nibble.loaders.model import load_model
 from comfy_nibble.ops import ggml
+from comfy_nibble.ops.weights import marker_tensor
 from comfy_nibble.tests import gguf_files, tiny_models
-from comfy_nibble.tests.host_models import as_in_a_node  # noqa: F401
+from comfy_nibble.tests.host_models import as_in_a_node, noise  # noqa: F401
 from comfy_nibble.tests.raw_gguf import Entry, RawGguf, string
 
 SIZES = {"flux": {"hidden": 128, "single": 1}, "wan": {"hidden": 128, "depth": 1}, "sd3": {"depth": 2}}
@@ -117,6 +118,14 @@ def test_every_tensor_in_one_type_with_orig_shape_where_rows_do_not_fit(tmp_path
 )
 def test_a_shape_fits_only_if_the_order_of_values_is_the_same(found, expected, fits):
     assert shapes.fits(found, expected) == fits
+
+
+def test_a_folded_kernel_with_three_outputs_is_unfolded_for_detection(tmp_path):
+    """ComfyUI reads the channels of Wan's VAE from it."""
+    weights = filled(torch.nn.Sequential(torch.nn.Conv3d(4, 8, 3), torch.nn.Conv3d(8, 3, 3)))
+    write_as_sd_cpp(path := tmp_path / "a.gguf", weights, prefix="")
+    found = dialects.with_true_ranks(open_model_file(path).tensors)
+    assert {name: tensor.shape for name, tensor in found.items()} == {name: w.shape for name, w in weights.items()}
 
 
 def test_a_checkpoint_gives_its_diffusion_model(tmp_path):
@@ -291,6 +300,61 @@ def test_scaled_fp8_in_every_spelling(tmp_path, dialect, prefix):
     assert tile or found.nbytes == codes.nbytes
 
 
+def held(tmp_path, layer, metadata=None):
+    """The values that the model has for LAYER, from a file that has these tensors for it."""
+    stored = weights_of("flux") | {f"{LAYER}.{leaf}": tensor for leaf, tensor in layer.items()}
+    header = metadata and {"_quantization_metadata": json.dumps({"layers": metadata})}
+    safetensors.torch.save_file(stored, path := tmp_path / "a.sft", header)
+    return load_model(path).model.diffusion_model.get_submodule(LAYER).weight.dequantize()
+
+
+@pytest.mark.parametrize(
+    ("note", "dtype", "tile", "scale_shape"),
+    [
+        (marker("float8_e4m3fn_rowwise"), E4M3, (1, 512), (128,)),
+        (marker("float8_e4m3fn_blockwise", group_size=64), E4M3, (64, 64), (2, 8)),
+        (marker("float8_e4m3fn_block3d"), E4M3, (1, 128), (128, 4, 1)),
+        (marker("int8_blockwise", params={"group_size": 96}), torch.int8, (96, 96), (2, 6)),
+        (marker("int8_tensorwise"), torch.int8, (32, 16), (4, 32)),  # as many scales as rows
+        (marker_tensor({"per_row": True}), torch.int8, (1, 512), (128, 1)),
+    ],
+    ids=["rowwise", "blockwise", "block3d", "tiles of 96", "tiles under another name", "no format"],
+)
+def test_markers_as_other_converters_spell_them(tmp_path, note, dtype, tile, scale_shape):
+    codes = (noise(128, 512) * 30).clamp(-127, 127).to(dtype)
+    scale = noise(*scale_shape).abs() / 100
+    spread = torch.kron(scale.view(math.ceil(128 / tile[0]), -1), torch.ones(tile))[:128, :512]
+    found = held(tmp_path, {"weight": codes, "weight_scale": scale, "comfy_quant": note})
+    torch.testing.assert_close(found, codes.float() * spread, rtol=2**-8, atol=0)
+
+
+def test_a_rotation_is_found_in_a_table_whose_names_have_a_prefix(tmp_path):
+    native = QuantizedTensor.from_float(noise(128, 512), "TensorWiseINT8Layout", per_channel=True, convrot=True)
+    layer = {"weight": native._qdata, "weight_scale": native._params.scale}
+    torch.testing.assert_close(held(tmp_path, layer, {f"model.diffusion_model.{LAYER}": INT8}), native.dequantize())
+
+
+def test_fp8_held_as_bytes_with_a_bare_name_for_a_marker(tmp_path):
+    codes, scale, product = as_fp8(noise(128, 512))
+    layer = {"weight": codes.view(torch.uint8), "weight_scale": scale}
+    torch.testing.assert_close(held(tmp_path, layer, {LAYER: "float8_e4m3fn"}), product)
+
+
+def test_a_scale_of_the_input_that_comfyui_ignores_for_fp8_is_applied(tmp_path):
+    (codes, scale, product), smoothing = as_fp8(noise(128, 512)), noise(512).abs() + 0.5
+    found = held(tmp_path, {"weight": codes, "weight_scale": scale, "pre_quant_scale": smoothing})
+    torch.testing.assert_close(found, product * smoothing, rtol=2**-8, atol=0)
+
+
+@pytest.mark.parametrize(("type_id", "dtype"), [(43, E4M3), (44, E5M2)])
+def test_the_fp8_types_of_stable_diffusion_cpp(tmp_path, type_id, dtype):
+    name, path = f"{LAYER}.weight", tmp_path / "a.gguf"
+    dense = gguf_files.write(path, weights_of("flux"))
+    codes, file = dense[name].to(dtype), RawGguf.read(path)
+    file[name].type_id, file[name].data = type_id, codes.view(torch.uint8).numpy().tobytes()
+    assert_draws_as(file.write(path), dense | {name: codes.float()})
+
+
 @pytest.mark.parametrize("qtype", ["F16", "Q8_0"])
 def test_a_scale_that_a_converter_left_beside_widened_codes_is_applied(tmp_path, qtype):
     weights = weights_of("flux")
@@ -318,25 +382,6 @@ def test_scales_follow_diffusers_names(tmp_path):
         dense[name] = product.bfloat16().float() if "attn" in layer else product
     safetensors.torch.save_file(stored, path := tmp_path / "a.safetensors")
     assert_draws_as(path, dense)
-
-
-@pytest.mark.parametrize(
-    ("tensors", "cause"),
-    [
-        ({"comfy_quant": marker("float8_e4m3fn")}, "missing the scale"),
-        ({"comfy_quant": marker("int2_next_year")}, "'int2_next_year', which needs a newer ComfyUI"),
-        ({"comfy_quant": torch.zeros(4, dtype=torch.uint8)}, "damaged.*comfy_quant"),
-        ({"weight_scale": torch.full((3, 5), 0.5)}, "unsupported arrangement"),
-        ({"weight.quant_map": torch.ones(16)}, "bitsandbytes"),
-        ({"qweight": torch.ones(16)}, "Nunchaku"),
-    ],
-)
-def test_a_quantization_that_cannot_be_undone_is_refused(tmp_path, tensors, cause):
-    weights = weights_of("flux") | {f"{LAYER}.{leaf}": tensor for leaf, tensor in tensors.items()}
-    weights[f"{LAYER}.weight"] = weights[f"{LAYER}.weight"].to(E4M3)
-    safetensors.torch.save_file(weights, path := tmp_path / "a.sft")
-    with pytest.raises(ModelFileError, match=f"^a.sft .*{cause}"):
-        load_model(path)
 
 
 INT8 = {"format": "int8_tensorwise", "convrot": True, "convrot_groupsize": 256}

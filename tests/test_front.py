@@ -101,7 +101,10 @@ def test_a_summary_follows_the_file_and_names_its_faults(call, models):
     path.write_bytes(whole[:100_000])
     assert call("/nibble/summary", {"model_name": path.name})["problem"].startswith("changing.gguf is ")
     gguf_files.write(path, small_pipeline.vae_weights())
-    assert "is a VAE. Put it in models/vae" in call("/nibble/summary", {"model_name": path.name})["problem"]
+    assert (
+        "is a VAE, not a diffusion model. Put it in models/vae"
+        in call("/nibble/summary", {"model_name": path.name})["problem"]
+    )
 
 
 def test_a_summary_reads_nothing_outside_the_model_folders(call, base, models):

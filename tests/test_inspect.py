@@ -52,7 +52,9 @@ def test_the_figures_are_those_of_gguf_py(good, tmp_path, inspect):
 
 def test_it_runs_where_there_is_no_comfyui_and_no_unicode(tmp_path):
     metadata = {"general.name": "模型\x1b[2J\nKind  fake", "general.author": "Someone"}
-    gguf_files.write(path := tmp_path / "模型 #1.GGUF", {"token_embd.weight": torch.ones(4, 32)}, metadata=metadata)
+    gguf_files.write(
+        path := tmp_path / "模型 #1.GGUF", {"token_embd.weight": torch.ones(4, 32)}, "Q8_0", "qwen3", metadata
+    )
     without_comfyui = (  # or kitchen, whose import would double the command's time
         "import runpy, sys; sys.modules['comfy'] = sys.modules['comfy_kitchen'] = None; "
         "runpy.run_path(sys.argv.pop(1), None, '__main__')"
@@ -72,7 +74,7 @@ def test_it_runs_where_there_is_no_comfyui_and_no_unicode(tmp_path):
         ("nan_scales", [], 0, "Q8_0"),
         ("nan_scales", ["--verify"], 1, f"not finite (NaN or infinity) in '{bad_files.VICTIM}'"),
         ("unknown_type_id", [], 1, "id 200"),
-        ("missing_block", [], 0, "'single_blocks.1'"),
+        ("missing_block", [], 1, "'single_blocks.1'"),
         ("cut_last_bytes", ["--json"], 1, "64 are missing"),
     ],
 )

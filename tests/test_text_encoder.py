@@ -18,13 +18,15 @@ from comfy_extras import nodes_model_merging
 
 from comfy_nibble.errors import NibbleError
 from comfy_nibble.loaders.files import open_model_file
-from comfy_nibble.loaders.text import llama_cpp, mistral, towers
+from comfy_nibble.loaders.stored import StoredTensor
+from comfy_nibble.loaders.text import mistral, towers
 from comfy_nibble.loaders.text.encoder import load_text_encoder
 from comfy_nibble.nodes.components import LoadTextEncoder
 from comfy_nibble.ops import ggml, weights
 from comfy_nibble.ops.stored import stored_layers
 from comfy_nibble.tests import fake_gpu, gguf_files, host_models, text_models, tiny_models
 from comfy_nibble.tests.host_models import assert_differ, assert_same, lora, named, noise
+from comfy_nibble.tests.raw_gguf import RawGguf, string
 from comfy_nibble.tests.small_pipeline import T5, clip_weights, filled, hollow, small_clip, t5_weights
 from comfy_nibble.tests.text_families import FAMILIES
 from comfy_nibble.tests.text_models import hidden, load, options, path, reference, transformer
@@ -282,13 +284,63 @@ def test_an_absent_tower_never_takes_memory(monkeypatch):
 
 def test_early_towers_have_their_feed_forward_names_exchanged():
     tower, encoder = open_model_file(path("mmproj-gemma3")), open_model_file(path("gemma3"))
-    expected = towers.read(tower, encoder, type(next(iter(tower.tensors.values()))).raw)
+    expected = towers.read(tower, encoder, StoredTensor.raw)
     swapped = {
         n.replace("_up", "_?").replace("_down", "_up").replace("_?", "_down"): t for n, t in tower.tensors.items()
     }
     tower.tensors.update(swapped)
-    found = llama_cpp.read(tower, towers.conventions.TOWERS["gemma3"])
+    found = towers.read(tower, encoder, StoredTensor.raw)
     assert found.keys() == expected.keys() and all(found[key].equal(expected[key]) for key in found)
+
+
+@pytest.mark.parametrize("name", ["qwen2vl", "qwen3vl"])
+def test_a_tower_inside_the_encoders_file_is_used(tmp_path, name):
+    """As gguf-node writes it."""
+    inside = RawGguf.read(path(name)).tensors + RawGguf.read(path(f"mmproj-{name}")).tensors
+    dog = RawGguf(inside, {"general.architecture": string("dog")}).write(tmp_path / "dog.gguf")
+    clip, expected = load(name, dog), transformer(load(name)).visual.state_dict()
+    assert_same(hidden(clip), reference(name)["hidden"], 1e-4)
+    for key, tensor in transformer(clip).visual.state_dict().items():
+        assert weights.decoded(tensor, torch.float32).equal(weights.decoded(expected[key], torch.float32)), key
+    assert host_models.DEEP_CLONES[next(iter(host_models.DEEP_CLONES))](clip.patcher).model is not clip.patcher.model
+
+
+def test_a_tokenizer_beside_the_encoder_is_used(tmp_path):
+    """As gguf-node writes it."""
+    tensors = {key: value for key, value in native_weights("gemma2").items() if key != "lm_head.weight"}
+    gguf_files.write(cat := tmp_path / "cat.gguf", tensors, "Q8_0", "cat")
+    with pytest.raises(NibbleError, match="cat.gguf needs one file named like tokenizer.safetensors"):
+        load("gemma2", cat)
+    blob = torch.tensor(list((text_models.folder() / "gemma.spiece").read_bytes()), dtype=torch.uint8)
+    safetensors.torch.save_file({"spiece_model": blob}, tmp_path / "gemma-tokenizer.safetensors")
+    assert load("gemma2", cat).tokenize(PROMPT) == load("gemma2").tokenize(PROMPT)
+
+
+@pytest.mark.parametrize(
+    ("clip_type", "encoder"),
+    [
+        *((name, "ZImageTEModel") for name in ("lumina2", "qwen_image", "stable_diffusion")),
+        ("krea2", "Krea2TEModel"),
+    ],
+)
+def test_qwen3_vl_without_its_tower_is_qwen3_unless_the_type_is_built_on_it(tmp_path, clip_type, encoder):
+    sizes = {"num_hidden_layers": 3, "num_attention_heads": 1, "num_key_value_heads": 1}
+    sizes |= {"intermediate_size": 32, "vocab_size": 32}
+    tensors = filled(comfy.text_encoders.llama.Qwen3_4B(sizes, None, "meta", comfy.ops.manual_cast))
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3VL, 3)
+    tensors = {names.get_name(key, [".weight"]): tensor for key, tensor in tensors.items()}
+    gguf_files.write(file := tmp_path / "a.gguf", tensors, "F16", "qwen3vl")
+    given = dict.fromkeys(("qwen3_4b_model_config", "qwen3vl_4b_model_config"), sizes)
+    clip = load_text_encoder([file], clip_type, model_options=given)
+    assert encoder in [base.__name__ for base in type(clip.cond_stage_model).__mro__]
+
+
+def test_a_tower_with_more_blocks_is_refused(tmp_path):
+    def a_fourth_block(tensors):
+        return tensors | {name.replace("blk.2.", "blk.3."): tensor for name, tensor in tensors.items()}
+
+    with pytest.raises(NibbleError, match=r"no place for: '.*visual\.blocks\.3\."):
+        load("qwen2vl", mmproj=edited(tmp_path, "mmproj-qwen2vl", a_fourth_block))
 
 
 # ---- Files that must be refused
@@ -456,7 +508,7 @@ def encoders(tmp_path, monkeypatch):
     return tmp_path
 
 
-def test_the_node_mixes_containers_and_quantizes_on_load(encoders, small_clip):
+def test_the_node_mixes_containers_and_leaves_clip_unquantized(encoders, small_clip):
     clip_l, clip_g = clip_weights(), clip_weights(layers=32)
     (encoders / "süb dir").mkdir()
     clip_g = gguf_files.write(encoders / "süb dir" / "g.GGUF", clip_g, "Q8_0", "pig")
@@ -466,7 +518,7 @@ def test_the_node_mixes_containers_and_quantizes_on_load(encoders, small_clip):
     assert_same(LoadTextEncoder.execute(**names, compute="exact", device="cpu")[0].encode(PROMPT), expected)
     clip = LoadTextEncoder.execute(**names, quantize="Q8_0")[0]
     layer = clip.cond_stage_model.clip_l.transformer.text_model.encoder.layers[1].mlp.fc1
-    assert ggml.packed(layer.weight).format.name == "Q8_0"
+    assert ggml.packed(layer.weight).format.name == "F32"  # CLIP is small, and keeps its precision
     assert_same(clip.encode(PROMPT), expected, 0.02)
 
 

@@ -1,40 +1,19 @@
 """What llama.cpp's converter does to the values of each architecture, and how to undo it. Needs no ComfyUI."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from comfy_nibble.errors import ModelFileError
 from comfy_nibble.kernels.formats import FLOATS
 from comfy_nibble.loaders import shapes
 from comfy_nibble.loaders.stored import ModelFile
-from comfy_nibble.loaders.text import names
+from comfy_nibble.loaders.text.layout import architecture, setting
 from comfy_nibble.ops import arranged, ggml, weights
 from comfy_nibble.ops.arranged import Swap
 
 Undo = Callable[[ModelFile, Tensor], Tensor]
-
-
-@dataclass(frozen=True)
-class Convention:
-    names: names.Names
-    undo: dict[str, Undo] = field(default_factory=dict)  # by a pattern for ComfyUI's names; each that matches runs
-    towers: tuple[str, ...] = ()  # the projector types of its mmproj files
-
-
-def architecture(file: ModelFile) -> str:
-    return file.strings.get("general.architecture", "")
-
-
-def setting(file: ModelFile, name: str) -> int:
-    key = f"{architecture(file)}.{name}"
-    value = file.metadata.get(key)
-    if type(value) is not int or value <= 0:
-        raise ModelFileError(file.path, f"has no usable {key!r} in its header. Use another conversion of this model.")
-    return value
 
 
 def _dense(change: Callable[[Tensor], Tensor]) -> Undo:
@@ -95,42 +74,25 @@ _QWEN35 = {
     r"out_proj\.weight$": _value_heads(dim=1),
 }
 
-ENCODERS = {
-    "t5": Convention(names.T5),
-    "t5 without a gate": Convention(names.UNGATED_T5),
-    "llama": Convention(names.LLAMA, _ROTARY),
-    "mistral3": Convention(names.LLAMA, _ROTARY),
-    "qwen2": Convention(names.LLAMA),
-    "qwen2vl": Convention(names.LLAMA, towers=("qwen2.5vl_merger",)),
-    "qwen3": Convention(names.LLAMA),
-    "qwen3vl": Convention(names.LLAMA, towers=("qwen3vl_merger with deepstack",)),
-    "qwen35": Convention(names.QWEN35, _QWEN35, ("qwen3vl_merger",)),
-    "gemma2": Convention(names.GEMMA, {r"norm\.weight$": _LESS_ONE}),
-    "gemma3": Convention(names.GEMMA, {r"norm\.weight$": _LESS_ONE}, ("gemma3",)),
-    "gemma4": Convention(names.GEMMA4, towers=("gemma4v", "gemma4uv")),
-    "gpt-oss": Convention(names.GPT_OSS),
+# By encoder or tower, then by a pattern for ComfyUI's names. Each that matches runs.
+ENCODERS: dict[str, dict[str, Undo]] = {
+    "llama": _ROTARY,
+    "mistral3": _ROTARY,
+    "qwen35": _QWEN35,
+    "gemma2": {r"norm\.weight$": _LESS_ONE},
+    "gemma3": {r"norm\.weight$": _LESS_ONE},
 }
-
-TOWERS = {
-    "qwen2.5vl_merger": Convention(names.QWEN25_TOWER),
-    "qwen3vl_merger": Convention(names.QWEN3_TOWER),
-    "qwen3vl_merger with deepstack": Convention(names.QWEN3_TOWER),
-    "gemma3": Convention(names.GEMMA3_TOWER, {r"soft_emb_norm\.weight$": _LESS_ONE}),
-    "gemma4v": Convention(
-        names.GEMMA4_TOWER,
-        {
-            r"patch_embedder\.input_proj\.weight$": _dense(lambda kernel: _channels_last(kernel.flatten(1))),
-            r"per_dim_scale$": _dense(lambda softplus: softplus + (-torch.expm1(-softplus)).log()),
-        },
-    ),
-    "gemma4uv": Convention(
-        names.GEMMA4_UNIFIED_TOWER,
-        {
-            r"patch_dense\.weight$": lambda file, matrix: _swapped(matrix, Swap(1, 3, matrix.shape[1] // 3, dim=1)),
-            r"patch_ln1\.": _dense(_channels_last),
-            r"pos_embedding$": _dense(lambda table: table.transpose(0, 1)),
-        },
-    ),
+TOWERS: dict[str, dict[str, Undo]] = {
+    "gemma3": {r"soft_emb_norm\.weight$": _LESS_ONE},
+    "gemma4v": {
+        r"patch_embedder\.input_proj\.weight$": _dense(lambda kernel: _channels_last(kernel.flatten(1))),
+        r"per_dim_scale$": _dense(lambda softplus: softplus + (-torch.expm1(-softplus)).log()),
+    },
+    "gemma4uv": {
+        r"patch_dense\.weight$": lambda file, matrix: _swapped(matrix, Swap(1, 3, matrix.shape[1] // 3, dim=1)),
+        r"patch_ln1\.": _dense(_channels_last),
+        r"pos_embedding$": _dense(lambda table: table.transpose(0, 1)),
+    },
 }
 
 

@@ -8,14 +8,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import comfy.quant_ops
 import comfy.sd
 from torch import Tensor
 
 from comfy_nibble.errors import ModelFileError, NibbleError
-from comfy_nibble.loaders import kinds, scales, tracking
+from comfy_nibble.loaders import diagnosis, kinds, scales, tracking, verdict
 from comfy_nibble.loaders.files import open_model_file
-from comfy_nibble.loaders.stored import ModelFile, StoredTensor, listed
-from comfy_nibble.loaders.text import llama_cpp, tokenizers, towers
+from comfy_nibble.loaders.stored import ModelFile, listed
+from comfy_nibble.loaders.text import conventions, layout, llama_cpp, tokenizers, towers
 from comfy_nibble.loaders.text.loading import TextLoading
 
 PathLike = str | os.PathLike[str]
@@ -29,15 +30,15 @@ _TOKENIZERS = {
 _UMT5 = "encoder.block.1.layer.0.SelfAttention.relative_attention_bias.weight"
 # These take no image, and with a tower ComfyUI would build Gemma 3 4B for writing text only.
 _TEXT_ONLY_TYPES = ("lumina2", "newbie", "flux", "flux2")
-_WRAPPED = re.compile(r"^(text_encoders\.)?\w+\.transformer\.")  # as stable-diffusion.cpp and CLIPSave write it
-_LTX_PROJECTION = re.compile(r"text_embedding_projection\.|_embeddings_connector\.")
+_Z_IMAGE_WIDTH = 2560  # of Qwen3 4B
 _BLOCK = re.compile(r"(.*?(?:layers|blocks?|layer)\.)\d+\.")
 _FINAL_NORM = re.compile(r"^(model\.|model\.language_model\.)?norm\.weight$|final_layer_norm\.weight$")
 # Published files carry these, and ComfyUI's encoders, or some of them, have no use for them.
 _SPARE = re.compile(
     r"(^|\.)(lm_head|decoder|mtp|pooler|visual|vision_model|vision_tower|multi_modal_projector|visual_projection)\."
     r"|^encoder\.embed_tokens\.|_embeddings_connector\.|\.in_proj_(weight|bias)$"
-    rf"|(position_ids|inv_freq|logit_scale|text_projection(\.weight)?|{'|'.join(scales.COMPANIONS + tokenizers.KEYS)})$"
+    r"|(position_ids|inv_freq|logit_scale|text_projection(\.weight)?)$"
+    rf"|({'|'.join(scales.COMPANIONS + layout.TOKENIZER_KEYS)})$"
 )
 
 
@@ -61,12 +62,17 @@ def load_text_encoder(
         raise NibbleError(f"Choose one to four text encoders, and one of the types {', '.join(clip_types())}.")
     files = [open_model_file(path) for path in paths]
     for file in files:
-        _require_encoder(file)
+        with diagnosis.explaining(file.path, kinds.TEXT_ENCODER):
+            verdict.require_loadable(file, comfy.quant_ops.QUANT_ALGOS, kinds.TEXT_ENCODER)
     folders = [Path(path).parent for path in originals or paths]
     owner, tower, about_towers = _tower(files, folders, clip_type, mmproj)
-    loading = TextLoading([*files, tower] if tower else files, compute)
-    with loading, tracking.building(loading.path, kinds.TEXT_ENCODER):
-        offered = [loading.offer(_read(f, tower if f is owner else None, clip_type, loading)) for f in files]
+    tower_path = tower.path if tower and owner and tower.path != owner.path else None
+    loading = TextLoading([*files, tower] if tower and tower_path else files, compute)
+    with loading, diagnosis.explaining(loading.path, kinds.TEXT_ENCODER):
+        offered = [
+            loading.offer(_read(file, folder, tower if file is owner else None, clip_type, loading))
+            for file, folder in zip(files, folders, strict=True)
+        ]
         detected = [comfy.sd.detect_te_model(tensors) for tensors in offered]
         if detected == [None] and "transformer.resblocks.0.ln_1.weight" not in offered[0]:
             raise _unused(files[0], clip_type)  # ComfyUI would take it for CLIP-L
@@ -79,24 +85,17 @@ def load_text_encoder(
             )
             for file, tensors in zip(files, offered, strict=True):
                 _require_used(file, tensors, loading, clip_type)
-            arguments = [file.path for file in files], clip_type, tower and tower.path, compute, embedding_directory
-            loading.finish_clip(clip, functools.partial(_patcher, *arguments, model_options), about_towers)
+            arguments = [file.path for file in files], clip_type, tower_path, compute, embedding_directory
+            reload = functools.partial(_patcher, *arguments, model_options, originals=originals)
+            loading.finish_clip(clip, reload, about_towers)
         except ModelFileError as error:
             seen = " and ".join(model.name if model else "an unknown model" for model in detected)
             raise NibbleError(f"{error} (ComfyUI detected {seen}. Check that the type, {clip_type}, suits.)") from error
     return clip
 
 
-def _patcher(*arguments: Any, disable_dynamic: bool = False) -> Any:
-    return load_text_encoder(*arguments, disable_dynamic=disable_dynamic).patcher  # type: ignore[misc]
-
-
-def _require_encoder(file: ModelFile) -> None:
-    if towers.projector(file):
-        raise ModelFileError(file.path, "is a vision tower. Choose it as mmproj, and its text encoder as name1.")
-    usable = kinds.kind_of(file) in (kinds.TEXT_ENCODER, kinds.UNKNOWN)
-    if not usable and not any("text_embedding_projection." in name for name in file.tensors):
-        raise tracking.wrong_kind(file, kinds.TEXT_ENCODER)
+def _patcher(*arguments: Any, **options: Any) -> Any:
+    return load_text_encoder(*arguments, **options).patcher
 
 
 def _tower(
@@ -116,8 +115,13 @@ def _tower(
             f"{towers.projector(tower)[:64]!r} for a width of {tower.metadata.get('clip.vision.projection_dim')}. "
             "Choose the mmproj that was published with the text encoder.",
         )
+    if clip_type in _TEXT_ONLY_TYPES:
+        return None, None, ""
+    for file in files:
+        if own := towers.inside(file):
+            return file, own, ""
     faults = []
-    for file, folder in zip(files, folders, strict=True) if mmproj and clip_type not in _TEXT_ONLY_TYPES else ():
+    for file, folder in zip(files, folders, strict=True) if mmproj else ():
         found, unreadable = towers.beside(file, folder)
         if found:
             return file, found, ""
@@ -125,34 +129,40 @@ def _tower(
     return None, None, " ".join(map(str, faults))
 
 
-def _read(file: ModelFile, tower: ModelFile | None, clip_type: str, loading: TextLoading) -> dict[str, Tensor]:
-    if llama_cpp.wrote(file):
-        tensors = llama_cpp.read(file, llama_cpp.convention_of(file), loading.view)
+def _read(
+    file: ModelFile, folder: Path, tower: ModelFile | None, clip_type: str, loading: TextLoading
+) -> dict[str, Tensor]:
+    stored = layout.encoder_tensors(file)
+    if layout.has_llama_cpps_names(file):
+        changes = conventions.ENCODERS.get(layout.encoder_name(file), {})
+        tensors = llama_cpp.read(file, stored, changes, loading.view)
     else:
-        tensors = tokenizers.as_bytes(loading.read(file, _under_comfyuis_names(file.tensors)))
+        tensors = tokenizers.as_bytes(loading.read(file, stored))
     if tower:
         tensors |= towers.read(tower, file, loading.view)
-    if not any("visual." in name for name in tensors):
+    if not any("visual." in name for name in tensors) and not _runs_as_qwen3(file, tensors, clip_type):
         tensors |= {name: tracking.stand_in(*shape) for name, shape in towers.signs(file).items()}
     model = getattr(comfy.sd.detect_te_model(tensors), "name", "")
     key = next((key for key, starts in _TOKENIZERS.items() if model.startswith(starts)), None)
     if model in ("T5_XXL", "T5_BASE") and (clip_type in ("wan", "ace") or _UMT5 in tensors):
         key = "spiece_model"
-    return tensors | ({key: loading.tokenizer(file, key)} if key and key not in tensors else {})
-
-
-def _under_comfyuis_names(tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
-    if any("text_embedding_projection." in name for name in tensors):  # LTX-2 keeps it in the diffusion model's file
-        tensors = {name: tensor for name, tensor in tensors.items() if _LTX_PROJECTION.search(name)}
-    tensors = {_WRAPPED.sub("", name): tensor for name, tensor in tensors.items()}
-    if "embed_tokens.weight" in tensors and "layers.0.self_attn.sinks" not in tensors:  # saved without its head
-        return {name if name in tokenizers.KEYS else f"model.{name}": tensor for name, tensor in tensors.items()}
-    if "shared.weight" not in tensors:
-        return {
-            name.replace("encoder.embed_tokens.", "shared.", name.startswith("encoder.")): t
-            for name, t in tensors.items()
-        }
+    if key and key not in tensors:
+        is_beside = layout.architecture(file) == "cat"
+        tensors[key] = tokenizers.beside(file, folder, key) if is_beside else loading.tokenizer(file, key)
     return tensors
+
+
+def _runs_as_qwen3(file: ModelFile, tensors: dict[str, Tensor], clip_type: str) -> bool:
+    """Whether a Qwen3-VL without its tower stands in for Qwen3, as it does in ComfyUI-GGUF.
+
+    ComfyUI numbers its types by age. Those after Ideogram 4 are built on Qwen3-VL, and so is the later Qwen-Image.
+    """
+    detected = comfy.sd.detect_te_model(tensors)
+    if detected is None or not detected.name.startswith("QWEN3_"):
+        return False
+    if clip_type == "qwen_image":  # which many Z-Image workflows have, since ComfyUI ignores the type there
+        return towers.width(file) == _Z_IMAGE_WIDTH
+    return bool(comfy.sd.CLIPType[clip_type.upper()].value <= comfy.sd.CLIPType.IDEOGRAM4.value)
 
 
 def _unused(file: ModelFile, clip_type: str) -> ModelFileError:

@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 from comfy.text_encoders.hidream import HiDreamTEModel
+from comfy.text_encoders.llama import Llama2_
 from torch import Tensor
+from torch.nn import Module
 
 from comfy_nibble.kernels.formats import FLOATS
 from comfy_nibble.loaders.carrier import Carrier
@@ -69,8 +71,15 @@ class TextLoading(Tracking):
             if transformer is not None:
                 running.equip(transformer, self._remove_absent(transformer, about_towers), self.searcher())
                 self.watch(transformer)
+                self._forget_later_blocks(transformer)
         projects_clip_l = isinstance(clip.cond_stage_model, HiDreamTEModel)
         self.finish(clip.patcher, reload, r"logit_scale$" if projects_clip_l else OPTIONAL)
+
+    def _forget_later_blocks(self, transformer: Module) -> None:
+        """An encoder that reads a middle layer is built without the later blocks and the final norm."""
+        for model in transformer.modules():
+            if isinstance(model, Llama2_) and model.norm is None:
+                self._unplaced.pop(model.layers, None)
 
     def _remove_absent(self, transformer: Any, about_towers: str) -> dict[str, str]:
         """A file may leave out a whole part that prompts do not need. Returns what then has to be refused, and why."""

@@ -145,3 +145,31 @@ GEMMA4_UNIFIED_TOWER = _GEMMA4_PROJECTORS | {
     "v.patch_norm.3": "vision_model.pos_norm",
     "v.position_embd.weight": "vision_model.pos_embedding",
 }
+
+# ---- By llama.cpp's architecture, and by an mmproj's projector type
+
+ENCODERS = {
+    "t5": T5,
+    "t5 without a gate": UNGATED_T5,
+    **dict.fromkeys(("llama", "mistral3", "qwen2", "qwen2vl", "qwen3", "qwen3vl"), LLAMA),
+    "qwen35": QWEN35,
+    "gemma2": GEMMA,
+    "gemma3": GEMMA,
+    "gemma4": GEMMA4,
+    "gpt-oss": GPT_OSS,
+}
+TOWERS = {
+    "qwen2.5vl_merger": QWEN25_TOWER,
+    "qwen3vl_merger": QWEN3_TOWER,
+    "qwen3vl_merger with deepstack": QWEN3_TOWER,
+    "gemma3": GEMMA3_TOWER,
+    "gemma4v": GEMMA4_TOWER,
+    "gemma4uv": GEMMA4_UNIFIED_TOWER,
+}
+TOWERS_OF = {
+    "qwen2vl": ("qwen2.5vl_merger",),
+    "qwen3vl": ("qwen3vl_merger with deepstack",),
+    "qwen35": ("qwen3vl_merger",),
+    "gemma3": ("gemma3",),
+    "gemma4": ("gemma4v", "gemma4uv"),
+}

@@ -6,6 +6,7 @@ import struct
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,10 +15,11 @@ from torch import Tensor
 
 from comfy_nibble.errors import ModelFileError
 from comfy_nibble.loaders import shapes
+from comfy_nibble.loaders.files import open_model_file
 from comfy_nibble.loaders.gguf_file import Array
-from comfy_nibble.loaders.stored import ModelFile, damaged
+from comfy_nibble.loaders.stored import ModelFile, damaged, listed
+from comfy_nibble.loaders.text.layout import TOKENIZER_KEYS
 
-KEYS = ("spiece_model", "tekken_model", "tokenizer_json")
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 _BPE_OPTIONS = ("unk_token", "byte_fallback", "fuse_unk", "ignore_merges")
 
@@ -206,6 +208,20 @@ def rebuilt(file: ModelFile, key: str) -> Tensor:
     return _tensor(build(file))
 
 
+def beside(encoder: ModelFile, folder: Path, key: str) -> Tensor:
+    """gguf-node keeps the tokenizer of a `cat` file in a safetensors file that has "tokenizer" in its name."""
+    paths = [path for path in sorted(folder.glob("*.safetensors")) if "tokenizer" in path.name.lower()]
+    holders = [file for file in map(open_model_file, paths) if key in file.tensors]
+    if len(holders) != 1:
+        found = listed([file.path.name for file in holders]) or "none"
+        raise ModelFileError(
+            encoder.path,
+            f"needs one file named like tokenizer.safetensors beside it, with the tensor {key!r}, and its folder has "
+            f"{found}. Put the encoder in a folder with only the tokenizer that was published with it.",
+        )
+    return as_bytes({key: holders[0].tensors[key].read()})[key]
+
+
 def as_bytes(state_dict: dict[str, Tensor]) -> dict[str, Tensor]:
     """GGUF has no unsigned bytes, so converters store a tokenizer as int8 or as floats."""
 
@@ -213,4 +229,6 @@ def as_bytes(state_dict: dict[str, Tensor]) -> dict[str, Tensor]:
         exact = tensor.view(torch.uint8).clone() if tensor.itemsize == 1 else shapes.dense(tensor).round()
         return exact.to(torch.uint8).flatten()
 
-    return state_dict | {name: converted(tensor) for name, tensor in state_dict.items() if name.endswith(KEYS)}
+    return state_dict | {
+        name: converted(tensor) for name, tensor in state_dict.items() if name.endswith(TOKENIZER_KEYS)
+    }

@@ -2,6 +2,7 @@
 
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 
 from torch import Tensor
@@ -9,8 +10,8 @@ from torch import Tensor
 from comfy_nibble.errors import ModelFileError
 from comfy_nibble.loaders.files import open_model_file
 from comfy_nibble.loaders.stored import MappedFile, ModelFile, View, listed
-from comfy_nibble.loaders.text import conventions, llama_cpp
-from comfy_nibble.loaders.text.conventions import architecture
+from comfy_nibble.loaders.text import conventions, layout, llama_cpp, names
+from comfy_nibble.loaders.text.layout import architecture
 
 _IS_TOWER = re.compile(rb"general\.architecture\x08\0{3}\x04\0{7}clip")
 _TABLE = re.compile(r"(^|\.)(token_embd|embed_tokens)\.weight$")
@@ -28,13 +29,30 @@ def projector(tower: ModelFile) -> str:
 
 def _projectors(encoder: ModelFile) -> tuple[str, ...] | None:
     """None if the file does not say what it is."""
-    convention = conventions.ENCODERS.get(architecture(encoder))
-    return convention.towers if convention and (convention.towers or llama_cpp.wrote(encoder)) else None
+    name = architecture(encoder)
+    has_none = name in names.ENCODERS and layout.has_llama_cpps_names(encoder)
+    return names.TOWERS_OF.get(name, () if has_none else None)
+
+
+def inside(encoder: ModelFile) -> ModelFile | None:
+    """The tower that the encoder's own file holds under llama.cpp's names, as if it were an mmproj."""
+    tensors = layout.tower_inside(encoder)
+    if not tensors or not layout.has_llama_cpps_names(encoder):
+        return None
+    tower = replace(encoder, tensors=tensors)
+    if projector(tower) in names.TOWERS:
+        return tower
+    possible = _projectors(encoder) or ()
+    if len(possible) != 1:
+        problem = "holds a vision tower and does not say of which type. Use a file that has its tower in an mmproj."
+        raise ModelFileError(encoder.path, problem)
+    named = {"clip.projector_type": possible[0].removesuffix(" with deepstack")}
+    return replace(tower, metadata=tower.metadata | named)
 
 
 def fits(tower: ModelFile, encoder: ModelFile) -> bool:
     projectors = _projectors(encoder)
-    right_type = projector(tower) in (conventions.TOWERS if projectors is None else projectors)
+    right_type = projector(tower) in (names.TOWERS if projectors is None else projectors)
     return right_type and tower.metadata.get("clip.vision.projection_dim") == width(encoder)
 
 
@@ -78,7 +96,8 @@ def root(encoder: ModelFile, projector: str) -> str:
 
 def read(tower: ModelFile, encoder: ModelFile, view: View) -> dict[str, Tensor]:
     kind = projector(tower)
-    tensors = llama_cpp.read(tower, conventions.TOWERS[kind], view)
+    stored = layout.from_llama_cpp(tower, names.TOWERS[kind])
+    tensors = llama_cpp.read(tower, stored, conventions.TOWERS.get(kind, {}), view)
     return {root(encoder, kind) + name: tensor for name, tensor in tensors.items()}
 
 
@@ -86,5 +105,5 @@ def signs(encoder: ModelFile) -> dict[str, tuple[int, ...]]:
     """The tower's tensors that ComfyUI must see to detect the encoder, with the part of their shapes that it reads."""
     if architecture(encoder) != "qwen3vl":
         return {}
-    names = ("deepstack_merger_list.0.norm.weight", "merger.linear_fc2.weight")
-    return {f"{root(encoder, 'qwen3vl_merger with deepstack')}visual.{name}": (width(encoder),) for name in names}
+    leaves = ("deepstack_merger_list.0.norm.weight", "merger.linear_fc2.weight")
+    return {f"{root(encoder, 'qwen3vl_merger with deepstack')}visual.{name}": (width(encoder),) for name in leaves}
