@@ -234,7 +234,7 @@ FAMILIES = {
          "attend_to_padding": False, "posenc_preserve_area": True, "timestep_scale": 1000.0, "rope_theta": 10000.0,
          "t5_feat_dim": 4096, "t5_token_length": 256, "mlp_ratio_x": 4.0, "mlp_ratio_y": 4.0, "attn_drop": 0.0},
         {"depth": 2, "num_heads": 3, "hidden_size_x": 384, "hidden_size_y": 256, "mlp_ratio_x": 32.0},
-        (1, 12, 2, 8, 8), conditioning={"attention_mask": torch.ones(1, 8)}),
+        (1, 12, 2, 8, 8), conditioning=MASKED),
     "LTXV": Family(
         {"image_model": "ltxv", "num_layers": 48, "attention_head_dim": 128, "cross_attention_dim": 4096},
         {"num_layers": 1, "attention_head_dim": 8, "cross_attention_dim": 256}, (1, 128, 1, 4, 4), conditioning=MASKED),

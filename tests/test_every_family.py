@@ -10,6 +10,7 @@ import comfy.sd
 import comfy.supported_models
 import pytest
 
+from comfy_nibble.errors import NibbleError
 from comfy_nibble.loaders.files import open_model_file
 from comfy_nibble.loaders.model import load_model
 from comfy_nibble.quantize import built_model, convert, live, plans, presets, sources
@@ -56,13 +57,13 @@ def test_each_file_that_we_write_loads_and_matches_its_source(name, tmp_path, mo
     assert type(original.model.model_config).__name__ == name.partition(":")[0]
     from_file = sources.of_file(open_model_file(path))
     blocks = written(from_file, "Q4_K_M", tmp_path)
-    resaved = written(live.for_saving(load_model(path)), "Q8_0", tmp_path)
     native = written(from_file, "nvfp4", tmp_path)
-    loaded = {
-        0.1: load_model(blocks, "exact"),
-        0.01: load_model(resaved, "exact"),
-        0.15: comfy.sd.load_diffusion_model(str(native)),
-    }
+    loaded = {0.1: load_model(blocks, "exact"), 0.15: comfy.sd.load_diffusion_model(str(native))}
+    if name == "Stable_Zero123":  # it is built with a layer that lies outside the diffusion model
+        with pytest.raises(NibbleError, match="cc_projection"):
+            written(live.for_saving(load_model(path)), "Q8_0", tmp_path)
+    else:
+        loaded[0.01] = load_model(written(live.for_saving(load_model(path)), "Q8_0", tmp_path), "exact")
     exact = weights_of(original)
     for limit, model in loaded.items():
         assert type(model.model.model_config) is type(original.model.model_config)
