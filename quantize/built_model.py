@@ -39,18 +39,12 @@ def examined(source: Source) -> Source:
     source = replace(source, weights=sources.with_routers(source.weights))
     if source.kind not in _DIFFUSION:
         return replace(source, check_output=partial(_check_output, source, None))
-    sizes = {weight.inner: weight.shape for weight in source.weights if weight.inner}
-    metadata = {key: value for key, value in source.metadata.items() if isinstance(value, str)}
+    sizes, metadata = _header(source)
     config = _detected(_StandIns(sizes), metadata)
-    if config is None and source.is_live:
-        raise NibbleError(
-            f"ComfyUI would not know {source.name} again from its saved tensors, so no loader would take the file. "
-            "Quantize the model's own file with NibbleQuantizeFile."
-        )
     checked = replace(source, check_output=partial(_check_output, source, config))
     if config is None:
         return checked
-    found, widths = _roles(sizes, metadata), _widths_that_detection_reads(sizes, metadata, config)
+    found, widths = _roles(sizes, metadata), _widths_that_detection_reads(sizes, metadata)
 
     def described(weight: Weight) -> Weight:
         is_settled = not weight.is_real or weight.role is Role.ROUTER
@@ -58,6 +52,22 @@ def examined(source: Source) -> Source:
         return replace(weight, known_role=role, width_is_read=weight.inner in widths)
 
     return replace(checked, weights=[described(weight) for weight in source.weights])
+
+
+def require_known_again(source: Source, built: ModelConfig) -> None:
+    """Raise unless ComfyUI detects a loaded model's saved tensors as that model. A patch may make it a relative."""
+    sizes, metadata = _header(source)
+    found = _detected(_StandIns(sizes), metadata)
+    if found is None or (type(found) is not type(built) and not source.baked):
+        raise NibbleError(
+            f"ComfyUI would not know {source.name} again from its saved tensors, so no loader would take the file. "
+            "Quantize the model's own file with NibbleQuantizeFile."
+        )
+
+
+def _header(source: Source) -> tuple[Shapes, dict[str, str]]:
+    sizes = {weight.inner: weight.shape for weight in source.weights if weight.inner}
+    return sizes, {key: value for key, value in source.metadata.items() if isinstance(value, str)}
 
 
 class _StandIns(dict[str, Tensor]):
@@ -86,15 +96,18 @@ def _is_same(first: ModelConfig | None, second: ModelConfig) -> bool:
     return first is not None and type(first) is type(second) and bool(first.unet_config == second.unet_config)
 
 
-def _widths_that_detection_reads(sizes: Shapes, metadata: dict[str, str], config: ModelConfig) -> set[str]:
+def _widths_that_detection_reads(sizes: Shapes, metadata: dict[str, str]) -> set[str]:
     """A 4-bit native format stores a matrix at half its width, which would make ComfyUI build another model."""
     tensors = _StandIns(sizes)
-    _detected(tensors, metadata)
+    expected = comfy.model_detection.detect_unet_config(tensors, "", metadata)
 
     def matters(name: str) -> bool:
         rows, columns = sizes[name]
         halved = dict(tensors) | {name: torch.empty(rows, columns // 2, device="meta")}
-        return not _is_same(_detected(halved, metadata), config)
+        try:
+            return bool(comfy.model_detection.detect_unet_config(halved, "", metadata) != expected)
+        except _NOT_THAT_MODEL:
+            return True
 
     return {name for name in tuple(tensors.taken) if len(sizes[name]) == 2 and matters(name)}
 

@@ -25,7 +25,7 @@ from comfy_nibble.loaders.stored import ModelFile, listed
 from comfy_nibble.ops import ggml, layers, patches, weights
 from comfy_nibble.ops.compute import share_of
 from comfy_nibble.ops.patcher import UNMATCHED
-from comfy_nibble.quantize import baking, families, plans, sources, stacks, tensor_types, tuning, unloading
+from comfy_nibble.quantize import baking, built_model, families, plans, sources, stacks, tensor_types, tuning, unloading
 from comfy_nibble.quantize.calibration.sums import Calibration
 from comfy_nibble.quantize.encoding import Encoder, Piece, Progress
 from comfy_nibble.quantize.presets import Preset
@@ -112,7 +112,9 @@ def for_saving(patcher: Any) -> Source:
     notes = [] if source.file else ["The model's own file is unknown, so its metadata (an LTX config) is not kept."]
     if unsaved := stacks.unsaved(patcher):
         notes.append(f"Not saved, as they are not weights: the patches of {listed(unsaved, 2)}.")
-    return replace(source, weights=found, notes=tuple(notes), is_live=True)
+    source = replace(source, weights=found, notes=tuple(notes), is_live=True)
+    built_model.require_known_again(source, patcher.model.model_config)
+    return source
 
 
 def with_loras(source: Source, loras: Sequence[tuple[Path, float]]) -> Source:
@@ -152,7 +154,7 @@ def planned(
 ) -> plans.Plan:
     """Error feedback runs on ComfyUI's device, where room is made for it."""
     device = comfy.model_management.get_torch_device()
-    plan = tuning.make(source, preset, recipe, container, calibration, progress, device)
+    plan = tuning.make(built_model.examined(source), preset, recipe, container, calibration, progress, device)
     if plan.device.type != "cpu" and any(step.hessian for step in plan.steps):
         comfy.model_management.free_memory(_FEEDBACK_BYTES, device)
     return plan

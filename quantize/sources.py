@@ -139,6 +139,7 @@ def of_file(file: ModelFile) -> Source:
         raise ModelFileError(file.path, f"is a {kind.name}, which has nothing to quantize. {kind.advice}")
     model = file.tensors if kind in _TEXT else dialects.diffusion_tensors(file)
     family = families.family_of(model or [""], families.TEXT if kind in _TEXT else families.DIFFUSION)
+    scales.scaled_layers(file, model)  # refuses another library's layers, which show only among their siblings
     inside = {tensor.name for tensor in model.values()}
     others = {name: tensor for name, tensor in file.tensors.items() if name not in inside}
     found = [replace(w, name=model[w.name].name, inner=w.name) for w in _component(file, model)]

@@ -10,7 +10,7 @@ import torch
 
 from comfy_nibble.errors import NibbleError
 from comfy_nibble.loaders.files import open_model_file
-from comfy_nibble.quantize import built_model, convert, plans, presets, recipes, sources, tuning
+from comfy_nibble.quantize import convert, live, plans, presets, recipes, sources, tuning
 from comfy_nibble.tests import all_families, gguf_files, host_models, tiny_models
 from comfy_nibble.tests.quantizing import DOWN, QKV, keys_in, noise, plan_for, quantize, saved, toy, types_in, values_in
 from comfy_nibble.tests.tiny_models import relative_error
@@ -194,10 +194,20 @@ def test_the_report_says_when_the_output_was_not_loaded(tmp_path):
     assert "ComfyUI was not found" in str(convert.write(plan, tmp_path / "b.gguf"))
 
 
-def test_a_model_in_memory_that_comfyui_would_not_know_again_is_not_saved(tmp_path):
-    source = sources.of_file(open_model_file(saved(tmp_path / "a.sft", toy())))
+@pytest.mark.parametrize("dropped", ["img_in.", "guidance_in."])
+def test_a_model_in_memory_that_comfyui_would_not_know_again_is_not_saved(dropped):
+    model = tiny_models.load_dense(tiny_models.state_dict("flux"))
+    delattr(model.model.diffusion_model, dropped.rstrip("."))
     with pytest.raises(NibbleError, match="no loader would take the file"):
-        built_model.examined(replace(source, is_live=True))
+        live.for_saving(model)
+
+
+def test_a_source_with_a_part_that_we_would_not_apply_is_refused(tmp_path):
+    layer = QKV.removesuffix("weight")
+    parts = {QKV: toy()[QKV].to(torch.float8_e4m3fn), layer + "weight_scale": torch.ones(())}
+    parts |= {layer + "svd_up": noise(384, 4), layer + "svd_down": noise(4, 256)}
+    with pytest.raises(NibbleError, match="a.sft .*svd_down', which cannot be applied"):
+        quantize(saved(tmp_path / "a.sft", toy() | parts), "Q4_0")
 
 
 @pytest.mark.parametrize(
