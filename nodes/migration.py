@@ -1,5 +1,6 @@
 """Workflows that were made for other GGUF packs, or on another system, run on our nodes."""
 
+import logging
 import unicodedata
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -13,12 +14,17 @@ class OldLoader(NamedTuple):
     new_id: str
     inputs: dict[str, str]  # its widgets in their order, each with our name for it
     defaults: tuple[tuple[str, str], ...] = ()  # by our names: what it used where it had no widget
+    dropped: tuple[str, ...] = ()  # its further widgets, which ours has no use for
 
 
 def _text(count: int, default_type: str = "stable_diffusion") -> OldLoader:
     names = {f"clip_name{n if count > 1 else ''}": f"name{n}" for n in range(1, count + 1)}
     # Only some of the packs have a `type` for three or four files, or a `device`, but all put them last.
     return OldLoader("NibbleLoadTextEncoder", names | {"type": "type", "device": "device"}, (("type", default_type),))
+
+
+def _advanced(loader: OldLoader) -> OldLoader:
+    return loader._replace(dropped=("dequant_dtype", "patch_dtype", "patch_on_device"))
 
 
 _CITY96 = {
@@ -28,15 +34,17 @@ _CITY96 = {
     "TripleCLIPLoaderGGUF": _text(3, "sd3"),
     "QuadrupleCLIPLoaderGGUF": _text(4),
 }
+_CALCUIS_MODEL = OldLoader("NibbleLoadModel", {"gguf_name": "model_name"})
 _VAE = OldLoader("NibbleLoadVAE", {"vae_name": "vae_name"})
 OLD_LOADERS = {
     **_CITY96,
-    "UnetLoaderGGUFAdvanced": _CITY96["UnetLoaderGGUF"],
+    "UnetLoaderGGUFAdvanced": _advanced(_CITY96["UnetLoaderGGUF"]),
     # molbal's fork
     **{f"{name}DynamicVRAM": loader for name, loader in _CITY96.items()},
     "VAELoaderGGUF": _VAE,
     # calcuis' gguf
-    **dict.fromkeys(("LoaderGGUF", "LoaderGGUFAdvanced"), OldLoader("NibbleLoadModel", {"gguf_name": "model_name"})),
+    "LoaderGGUF": _CALCUIS_MODEL,
+    "LoaderGGUFAdvanced": _advanced(_CALCUIS_MODEL),
     "ClipLoaderGGUF": _text(1),
     "DualClipLoaderGGUF": _text(2),
     "TripleClipLoaderGGUF": _text(3, "sd3"),
@@ -50,9 +58,8 @@ async def register() -> None:
     for old_id, loader in OLD_LOADERS.items():
         mapping = [{"new_id": name, "set_value": value} for name, value in loader.defaults]
         mapping += [{"new_id": new, "old_id": old} for old, new in loader.inputs.items()]
-        replacement = io.NodeReplace(
-            loader.new_id, old_id, list(loader.inputs), mapping, [{"new_idx": 0, "old_idx": 0}]
-        )
+        widgets = [*loader.inputs, *loader.dropped]
+        replacement = io.NodeReplace(loader.new_id, old_id, widgets, mapping, [{"new_idx": 0, "old_idx": 0}])
         await ComfyAPI().node_replacement.register(replacement)
     PromptServer.instance.add_on_prompt_handler(migrated)
 
@@ -60,14 +67,20 @@ async def register() -> None:
 def migrated(request: Any) -> Any:
     """The body of a POST /prompt. ComfyUI's own replacing fails on a node that lacks `_meta` or an optional input."""
     for node in request.get("prompt", {}).values():
-        kind, inputs = node.get("class_type", ""), node.get("inputs", {})
+        kind = node.get("class_type", "")
         if kind in OLD_LOADERS and kind not in nodes.NODE_CLASS_MAPPINGS:
-            kind, names, defaults = OLD_LOADERS[kind]
-            inputs = dict(defaults) | {new: inputs[old] for old, new in names.items() if old in inputs}
-            node.update(class_type=kind, inputs=inputs)
-        if kind.startswith("Nibble"):
+            node.update(_replacement(kind, node.get("inputs", {})))
+        if node.get("class_type", "").startswith("Nibble"):
             respell(node)
     return request
+
+
+def _replacement(kind: str, inputs: dict[str, object]) -> dict[str, object]:
+    loader = OLD_LOADERS[kind]
+    if unknown := sorted(inputs.keys() - {*loader.inputs, *loader.dropped}):
+        logging.warning("%s runs in place of %s, without %s.", loader.new_id, kind, ", ".join(unknown))
+    renamed = {new: inputs[old] for old, new in loader.inputs.items() if old in inputs}
+    return {"class_type": loader.new_id, "inputs": dict(loader.defaults) | renamed}
 
 
 def respell(node: dict[str, Any]) -> None:

@@ -1,6 +1,7 @@
 // A text panel on our nodes: what the chosen file is and what quantizing will give, then the run's report.
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
+import { allNodes } from "./graphs.js";
 
 // The panel's least height in lines, for the nodes that have one. It takes any room that the node has beyond that.
 const LINES = {
@@ -70,14 +71,10 @@ function showReport(node, output) {
   show(node, { text: output.text.join("\n") });
 }
 
-function allNodes() {
-  return [app.rootGraph, ...app.rootGraph.subgraphs.values()].flatMap((graph) => graph.nodes);
-}
-
 app.registerExtension({
   name: "Nibble.Panel",
-  setup: () => api.addEventListener("graphChanged", () => allNodes().forEach((node) => refresh(node))),
-  refreshComboInNodes: () => allNodes().forEach((node) => refresh(node, true)),
+  setup: () => api.addEventListener("graphChanged", () => allNodes(app.rootGraph).forEach((node) => refresh(node))),
+  refreshComboInNodes: () => allNodes(app.rootGraph).forEach((node) => refresh(node, true)),
   onNodeOutputsUpdated(outputs) {
     if (app.isGraphReady) for (const node of app.rootGraph.nodes) showReport(node, outputs[node.id]);
   },
