@@ -17,6 +17,7 @@ INSTALLED = VENV / "installed.txt"  # the requirements of the last installation 
 PIP = (PYTHON, "-m", "pip", "--disable-pip-version-check")
 FETCHED_COMFYUI = ROOT / ".comfyui"
 LLAMA_CPP = ROOT / ".llama-cpp"  # its converter and vocabularies, for the tests of text encoders
+FRONT_END = ROOT / ".front-end"  # for the page's tests
 COMFYUI = Path(os.environ.get("COMFYUI_PATH") or FETCHED_COMFYUI).resolve()
 UNUSED_PACKAGES = ("comfyui-workflow-templates", "comfyui-embedded-docs")  # ComfyUI's sample media and help pages
 # glibc keeps freed pages, so that code which makes large temporaries is not timed on its page faults.
@@ -45,6 +46,20 @@ def fetch_vendored(project: str, pin: Path, folder: Path) -> None:
     with tarfile.open(next(staging.glob("*.tar.gz"))) as archive:
         archive.extractall(staging)  # pip has checked the archive's hash
     next(staging.glob(f"*/vendor/{project}")).rename(folder)  # last, so that the folder is whole or absent
+    shutil.rmtree(staging)
+
+
+def fetch_front_end() -> None:
+    """The newest front end, beside the one that ComfyUI's requirements install."""
+    pin = (ROOT / "tests" / "front_end.txt").read_text(encoding="utf-8").strip()
+    folder = FRONT_END / pin.partition("==")[2]
+    if folder.exists():
+        return
+    print(f"Fetching {pin} into {folder}", flush=True)
+    shutil.rmtree(FRONT_END, ignore_errors=True)
+    staging = FRONT_END / "staging"
+    call(*PIP, "install", "--quiet", "--no-deps", "--target", staging, pin)
+    (staging / "comfyui_frontend_package" / "static").rename(folder)
     shutil.rmtree(staging)
 
 
@@ -96,6 +111,7 @@ def main() -> None:
     if args.command == "test":
         if not LLAMA_CPP.exists():
             fetch_vendored("llama.cpp", ROOT / "tests" / "llama_cpp.txt", LLAMA_CPP)
+        fetch_front_end()
         call(PYTHON, "-m", "ruff", "check", cwd=ROOT)
         call(PYTHON, "-m", "ruff", "format", "--check", cwd=ROOT)
         check_types()

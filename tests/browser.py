@@ -5,6 +5,10 @@ import shutil
 
 from playwright.sync_api import sync_playwright
 
+from comfy_nibble.commands.comfyui import PACK
+
+NEWEST = (PACK / "tests" / "front_end.txt").read_text(encoding="utf-8").strip().partition("==")[2]
+NEWEST_FOLDER = PACK / ".front-end" / NEWEST  # scripts/dev.py fetches it
 FLAGS = [
     *("--disable-gpu", "--disable-quic", "--no-first-run"),
     *("--disable-background-networking", "--disable-component-update", "--disable-sync"),
@@ -19,21 +23,35 @@ SETTINGS = {
     "LiteGraph.Canvas.MaximumFps": 5,  # it is drawn without a GPU
 }
 
+BLANK = {"nodes": [], "links": [], "version": 0.4}
+# The page shows a toast for a few seconds only.
+KEEP_TOASTS = """() => {
+    const { toast } = app.extensionManager, { add } = toast;
+    window.told = [];
+    toast.add = (message) => (message.summary === "Nibble" && told.push(message.detail), add(message));
+}"""
+
+
+def visit(page, call):
+    call.session.post(f"{call.url}/settings", json=SETTINGS).raise_for_status()
+    page.goto(call.url)
+    # A first visit is met by the template browser, or on later front ends by a start screen.
+    page.get_by_role("dialog").or_(page.get_by_text("Start from scratch")).wait_for()
+    page.keyboard.press("Escape")
+    page.get_by_role("dialog").wait_for(state="hidden")
+    page.evaluate(KEEP_TOASTS)
+
 
 @contextlib.contextmanager
 def opened(call, size=(1400, 800), **options):
     """The page, with a blank workflow. `page.faults` collects the errors in its console."""
-    call.session.post(f"{call.url}/settings", json=SETTINGS).raise_for_status()
     with sync_playwright() as playwright, playwright.chromium.launch(executable_path=CHROMIUM, args=FLAGS) as browser:
         page = browser.new_page(viewport=dict(zip(("width", "height"), size, strict=True)), **options)
         page.set_default_timeout(60_000)
         page.faults = []
         page.on("console", lambda line: line.type == "error" and page.faults.append(f"{line.text} {line.location}"))
         page.on("pageerror", lambda error: page.faults.append(error.stack))
-        page.goto(call.url)
-        page.get_by_role("dialog").wait_for()  # the template browser
-        page.keyboard.press("Escape")
-        page.get_by_role("dialog").wait_for(state="hidden")
+        visit(page, call)
         yield page
 
 

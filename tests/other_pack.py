@@ -1,4 +1,7 @@
-"""Another pack in the test server: one GGUF loader that is still installed, and stand-ins for large models."""
+"""Another pack in the test server: GGUF loaders that are still installed, and stand-ins for large models."""
+
+import time
+from pathlib import Path
 
 import torch
 
@@ -6,14 +9,42 @@ import torch
 class InstalledLoader:
     RETURN_TYPES, FUNCTION = ("MODEL",), "load"
 
+    def load(self, **_):
+        raise RuntimeError("The other pack's loader ran.")
+
+
+def files(folder):
+    from comfy_nibble.nodes import folders  # ComfyUI's own lists lack GGUF files
+
+    return (folders.names(folder),)
+
+
+class AdvancedLoader(InstalledLoader):
     @classmethod
     def INPUT_TYPES(cls):
         dtype = (["default", "float32"],)
-        inputs = {"gguf_name": ("STRING",), "dequant_dtype": dtype, "patch_dtype": dtype}
+        inputs = {"gguf_name": files("diffusion_models"), "dequant_dtype": dtype, "patch_dtype": dtype}
         return {"required": inputs | {"patch_on_device": ("BOOLEAN",)}}
 
-    def load(self, **_):
-        raise RuntimeError("The other pack's loader ran.")
+
+class DualLoader(InstalledLoader):
+    RETURN_TYPES = ("CLIP",)
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        encoders = files("text_encoders")
+        return {"required": {"clip_name1": encoders, "clip_name2": encoders, "type": (["sdxl", "sd3", "flux"],)}}
+
+
+class ForkedLoader(InstalledLoader):
+    """A fork's loader under a known id, with one more file than we know of."""
+
+    RETURN_TYPES = ("CLIP",)
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        encoders = files("text_encoders")
+        return {"required": {"clip_name": encoders, "type": (["sd3", "wan"],), "tower_name": encoders}}
 
 
 class RandomText:
@@ -38,4 +69,26 @@ class ShowNumbers:
         return {"ui": {"numbers": conditioning[0][0][0, :8].tolist()}}
 
 
-NODE_CLASS_MAPPINGS = {"LoaderGGUFAdvanced": InstalledLoader, "RandomText": RandomText, "ShowNumbers": ShowNumbers}
+class Gate:
+    """Holds the queue for as long as a file exists."""
+
+    RETURN_TYPES, FUNCTION, OUTPUT_NODE = (), "wait", True
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"path": ("STRING",)}}
+
+    def wait(self, path):
+        while Path(path).exists():
+            time.sleep(0.02)
+        return ()
+
+
+NODE_CLASS_MAPPINGS = {
+    "LoaderGGUFAdvanced": AdvancedLoader,
+    "DualCLIPLoaderGGUFDynamicVRAM": DualLoader,
+    "CLIPLoaderGGUFDynamicVRAM": ForkedLoader,
+    "Gate": Gate,
+    "RandomText": RandomText,
+    "ShowNumbers": ShowNumbers,
+}

@@ -51,6 +51,7 @@ def serving(base, *more_flags, folder=FOLDER):
             return reply.json()
 
         call.url, call.session, call.pid = f"http://127.0.0.1:{port}", session, server.pid
+        call.base = base
         try:
             wait_for(is_listening)
             yield call
@@ -72,12 +73,16 @@ def outputs(call, workflow):
     return history["outputs"]
 
 
+def with_other_pack(base):
+    (base / "custom_nodes").mkdir()
+    shutil.copy(comfyui.PACK / "tests" / "other_pack.py", base / "custom_nodes")
+    return base
+
+
 @pytest.fixture(scope="session")
 def base(tmp_path_factory):
     """The server's base directory. Its extra model paths add elsewhere/flux to the diffusion models."""
-    base = tmp_path_factory.mktemp("comfyui")
-    (base / "custom_nodes").mkdir()
-    shutil.copy(comfyui.PACK / "tests" / "other_pack.py", base / "custom_nodes")
+    base = with_other_pack(tmp_path_factory.mktemp("comfyui"))
     (base / "paths.yaml").write_text("other:\n  base_path: elsewhere\n  diffusion_models: flux\n")
     return base
 

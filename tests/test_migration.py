@@ -6,7 +6,7 @@ from comfy.sd1_clip import SDClipModel
 from PIL import Image
 
 from comfy_nibble.nodes.migration import OLD_LOADERS
-from comfy_nibble.tests import gguf_files, small_pipeline
+from comfy_nibble.tests import gguf_files, other_pack, small_pipeline
 from comfy_nibble.tests.command_line import recognise
 from comfy_nibble.tests.server import finished, outputs
 from comfy_nibble.tests.workflows import demo, node, touch
@@ -29,13 +29,9 @@ CASES = [
     ("UnetLoaderGGUF UnetLoaderGGUFDynamicVRAM", {"unet_name": TINY}, MODEL),
     ("UnetLoaderGGUFAdvanced", {"unet_name": TINY, **ADVANCED}, MODEL),
     ("LoaderGGUF", {"gguf_name": TINY}, MODEL),
-    ("CLIPLoaderGGUF CLIPLoaderGGUFDynamicVRAM", {"clip_name": FILES[0], "type": "wan"}, ours(1, type="wan")),
+    ("CLIPLoaderGGUF", {"clip_name": FILES[0], "type": "wan"}, ours(1, type="wan")),
     ("ClipLoaderGGUF", {"clip_name": FILES[0], "type": "wan", "device": "cpu"}, ours(1, type="wan", device="cpu")),
-    (
-        "DualCLIPLoaderGGUF DualCLIPLoaderGGUFDynamicVRAM DualClipLoaderGGUF",
-        clips(2, type="sdxl"),
-        ours(2, type="sdxl"),
-    ),
+    ("DualCLIPLoaderGGUF DualClipLoaderGGUF", clips(2, type="sdxl"), ours(2, type="sdxl")),
     ("TripleCLIPLoaderGGUF TripleCLIPLoaderGGUFDynamicVRAM TripleClipLoaderGGUF", clips(3), ours(3, type="sd3")),
     ("TripleCLIPLoaderGGUF", clips(3, type="hidream"), ours(3, type="hidream")),
     ("QuadrupleCLIPLoaderGGUF QuadrupleCLIPLoaderGGUFDynamicVRAM", clips(4), ours(4, type="stable_diffusion")),
@@ -52,7 +48,7 @@ def test_every_old_loader_is_accepted_with_its_files(call, models):
     touch(models, "text_encoders", *FILES)
     touch(models, "vae", "pig.gguf")
     pairs = [(node(kind, **inputs), new) for kinds, inputs, new in CASES for kind in kinds.split()]
-    assert {old["class_type"] for old, _ in pairs} == OLD_LOADERS.keys() - {"LoaderGGUFAdvanced"}
+    assert {old["class_type"] for old, _ in pairs} == OLD_LOADERS.keys() - other_pack.NODE_CLASS_MAPPINGS.keys()
     workflow = {str(n): old for n, (old, _) in enumerate(pairs)}
 
     queued = finished(call, workflow | {f"show {key}": show(key) for key in workflow})["prompt"][2]
@@ -116,13 +112,19 @@ def test_a_pytorch_file_that_holds_code_is_refused_by_name(call, models):
     torch.save({"weight": torch.nn.Linear(1, 1)}, models / "text_encoders" / "code.pt")
     workflow = {"1": node("CLIPLoaderGGUF", clip_name="code.pt", type="wan"), "2": show("1")}
     _, failure = finished(call, workflow)["status"]["messages"][-1]
-    assert failure["exception_message"].startswith("code.pt did not load as a text encoder")
+    assert failure["exception_message"].startswith("code.pt holds Python objects")
 
 
 def test_an_installed_pack_keeps_its_node(call, models):
     workflow = demo(model=node("LoaderGGUFAdvanced", gguf_name=TINY, **ADVANCED | {"dequant_dtype": "default"}))
     _, failure = finished(call, workflow)["status"]["messages"][-1]
     assert "The other pack's loader ran." in failure["exception_message"]
+
+
+def test_an_input_that_our_loader_lacks_is_named_in_the_log(call, base, models):
+    touch(models, "vae", "pig.gguf")
+    finished(call, {"1": node("VaeGGUF", vae_name="pig.gguf", second_file="x.gguf"), "2": show("1")})
+    assert "NibbleLoadVAE runs in place of VaeGGUF, without second_file" in (base / "server.log").read_text("utf-8")
 
 
 def test_an_old_node_without_its_file_is_a_bad_request_and_no_crash(call):
