@@ -11,6 +11,10 @@ if "comfy_nibble" not in sys.modules:
     assert _spec and _spec.loader
     sys.modules["comfy_nibble"] = importlib.util.module_from_spec(_spec)
     _spec.loader.exec_module(sys.modules["comfy_nibble"])
+elif __name__ == "comfy_nibble":
+    from comfy_nibble import libraries
+
+    libraries.prefer_installed()
 
 
 def comfy_entrypoint() -> Any:

@@ -6,9 +6,19 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
+from comfy_nibble.kernels.cpu import target
 from comfy_nibble.kernels.cpu.emit import F16, F32, I8, I16, I32, I64, ITEM_SIZE, STORED_AS, Function, Value
 from comfy_nibble.kernels.formats import Format, Index
 from comfy_nibble.kernels.tables import Table
+
+
+def _look_up(table: Value, index: Value) -> Value:
+    """int8 [16], and up to 16 int8 indices -> `table[index]`, in one instruction."""
+    f = table.f
+    if target.IS_ARM:  # LLVM aborts the process when it has to find this instruction itself
+        padded = index.pick(np.arange(16) % index.lanes)
+        return f.intrinsic("llvm.aarch64.neon.tbl1.v16i8", table.raw.type, table, padded).pick(np.arange(index.lanes))
+    return f.vector([table.lane(index.lane(lane)) for lane in range(index.lanes)])
 
 
 class _Block:
@@ -45,8 +55,8 @@ class _Block:
     def lut(self, table: Table, index: Value) -> Value:
         if table.dtype == np.float32:
             return self.f.vector([self._entry(table, index, lane).load(F32) for lane in range(self.lanes)])
-        register, index = Value(self.f, ir.VectorType(I8, len(table))(table.tolist())), index.cast("trunc", I8)
-        return self.f.vector([register.lane(index.lane(lane)) for lane in range(self.lanes)]).cast("sext", I32)
+        register = Value(self.f, ir.VectorType(I8, len(table))(table.tolist()))
+        return _look_up(register, index.cast("trunc", I8)).cast("sext", I32)
 
     def row(self, table: Table, index: Value, j: Index) -> Value:
         width = table.shape[1]

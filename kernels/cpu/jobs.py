@@ -2,7 +2,7 @@
 
 import ctypes
 from array import array
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from types import SimpleNamespace
@@ -42,14 +42,27 @@ def _call(_: Any, kernel: Any, job: Any, scratch: Any) -> Any:
     return numba.void(numba.int64, numba.int64, numba.int64), emit
 
 
-@numba.njit(parallel=True, nogil=True)  # the kernel comes by address, so this is compiled once for all
 def _on_all_threads(kernel: int, job: int, scratch: int, scratch_bytes: int, workers: int) -> None:
     for worker in numba.prange(workers):
         _call(kernel, job, scratch + numba.int64(worker) * scratch_bytes)
 
 
-with suppress(RuntimeError):  # no folder can be written to
-    _on_all_threads.enable_caching()
+@cache
+def _launcher() -> Callable[[int, int, int, int, int], None]:
+    """`_on_all_threads`, compiled. The kernel comes by address, so this is done once for all, and kept on disk."""
+    jit = numba.njit(parallel=True, nogil=True)
+    signature = (numba.int64,) * 5
+    launcher = jit(_on_all_threads)
+    with suppress(RuntimeError, OSError):  # no folder for numba's cache, or a full or read-only one
+        launcher.enable_caching()
+        try:
+            launcher.compile(signature)
+        except Exception:  # the cache is a pickle, and a damaged one can raise anything
+            if not launcher.signatures:
+                launcher.recompile()  # empties the cache
+                launcher.compile(signature)
+    compiled: Callable[[int, int, int, int, int], None] = launcher if launcher.signatures else jit(_on_all_threads)
+    return compiled
 
 
 @cache
@@ -68,7 +81,7 @@ def run(kernel: int, tasks: int, arguments: tuple[int, ...], scratch_bytes: int 
         if workers == 1:
             _on_this_thread(kernel)(job.buffer_info()[0], _scratch.data_ptr())
         else:
-            _on_all_threads(kernel, job.buffer_info()[0], _scratch.data_ptr(), scratch_bytes, workers)
+            _launcher()(kernel, job.buffer_info()[0], _scratch.data_ptr(), scratch_bytes, workers)
 
 
 def release_scratch() -> None:
