@@ -2,10 +2,10 @@
 
 import argparse
 import importlib
-import io
 import sys
 from collections.abc import Iterable, Sequence
 
+from comfy_nibble.commands import terminal
 from comfy_nibble.errors import NibbleError
 
 # Each is a module in commands/ with `add_arguments(parser)` and `run(args)`. Its help is its docstring and these.
@@ -48,9 +48,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(encoding="utf-8", errors=stream.errors)  # a Windows pipe lacks most letters otherwise
+    terminal.guard()
     parser = build_parser()
     args, unknown = parser.parse_known_args(argv)
     if "comfyui_flags" in args:

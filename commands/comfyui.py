@@ -1,6 +1,7 @@
 """Finds ComfyUI and makes it importable, for code that runs outside its server."""
 
 import argparse
+import contextlib
 import os
 import sys
 from pathlib import Path
@@ -31,6 +32,13 @@ def find(folder: Path | None = None) -> Path:
         if is_comfyui(candidate):
             return candidate.resolve()
     raise NibbleError("ComfyUI was not found. Name its folder with --comfyui, or set COMFYUI_PATH.")
+
+
+def is_available(folder: Path | None = None) -> bool:
+    """Whether to go on to `find`: a folder that was named counts, so that a wrong one is reported."""
+    with contextlib.suppress(NibbleError):
+        return bool(folder or find())
+    return False
 
 
 def has_gpu() -> bool:

@@ -7,9 +7,11 @@ import re
 from decimal import Decimal
 from pathlib import Path
 
-from comfy_nibble.commands import comfyui
+from comfy_nibble.commands import comfyui, texts
 from comfy_nibble.errors import NibbleError
 from comfy_nibble.quantize import digests, presets
+
+_FEWEST_BARE_BYTES = 4096  # a smaller number without a unit was meant as GB or MB
 
 
 def lora(text: str) -> tuple[Path, float]:
@@ -27,6 +29,8 @@ def size(text: str) -> int:
     base = 1024 if found and found[3] else 1000
     if not found or not (count := int(Decimal(found[1]) * base ** " kmgt".index(found[2] or " "))):
         raise argparse.ArgumentTypeError(f"{text!r} is not a size. Write it like 7GB, 6.5GiB or 900MB.")
+    if not found[2] and count < _FEWEST_BARE_BYTES:
+        raise argparse.ArgumentTypeError(f"{text!r} would be bytes. Add a unit: {found[1]}GB or {found[1]}MB.")
     return count
 
 
@@ -63,22 +67,14 @@ def run(args: argparse.Namespace) -> None:
     from comfy_nibble.quantize import convert, recipes, report, sources, tuning
     from comfy_nibble.quantize.calibration import files
 
-    recipe = recipes.parse(
-        args.recipe.read_text(encoding="utf-8-sig", errors="replace") if args.recipe else "", args.size
-    )
+    rules = texts.read(args.recipe, errors="replace") if args.recipe else ""  # a comment may be in any code page
+    recipe = recipes.parse(rules, args.size)
     preset, calibration = tuning.preset_for(preset, recipe), args.calibration and files.load(args.calibration)
-    file, name = open_model_file(args.source), f"{convert.stem(args.source)}-{preset.name}{convert.suffix(preset)}"
-    target = args.output or args.source.absolute().with_name(name)
-    target = target / name if target.is_dir() else target
-    inputs = {
-        "one of the LoRAs, which are": [path for path, _ in args.lora],
-        "the calibration, which is": [args.calibration],
-    }
-    for role, paths in inputs.items():
-        if target.exists() and any(path and path.exists() and target.samefile(path) for path in paths):
-            raise NibbleError(f"{target} is {role} never replaced. Choose another name.")
+    file = open_model_file(args.source)
+    stem, suffix = convert.stem(args.source), convert.suffix(preset)
+    target = _target(args, f"{stem}-{preset.name}{suffix}")
     container, source = convert.container_for(target, preset), sources.of_file(file)
-    if args.lora or (source.family.foreign and _has_comfyui(args)):
+    if args.lora or (source.family.foreign and comfyui.is_available(args.comfyui)):
         comfyui.make_importable(args.comfyui)
         from comfy_nibble.quantize import live
 
@@ -92,11 +88,21 @@ def run(args: argparse.Namespace) -> None:
     if args.dry_run:
         print(report.preview(plan))
         return
+    target = _target(args, f"{stem}-{plan.label}{suffix}")  # a Q2_K model stays Q2_K, whatever finer type was asked
     done = convert.write(plan, target, progress.terminal_bar(), args.overwrite)
     print(f"{done}\n{target}")
 
 
-def _has_comfyui(args: argparse.Namespace) -> bool:
-    with contextlib.suppress(NibbleError):
-        return bool(args.comfyui or comfyui.find())
-    return False
+def _target(args: argparse.Namespace, name: str) -> Path:
+    """The file that was asked for, or else `name` in the folder that was asked for or beside the source."""
+    target: Path = args.output or args.source.absolute().with_name(name)
+    target = target / name if target.is_dir() else target
+    inputs = {
+        "one of the LoRAs, which are": [path for path, _ in args.lora],
+        "the calibration, which is": [args.calibration],
+        "the recipe, which is": [args.recipe],
+    }
+    for role, paths in inputs.items():
+        if target.exists() and any(path and path.exists() and target.samefile(path) for path in paths):
+            raise NibbleError(f"{target} is {role} never replaced. Choose another name.")
+    return target

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from comfy_nibble.commands import comfyui, headless, workflow
+from comfy_nibble.commands import comfyui, headless, terminal, workflow
 from comfy_nibble.errors import NibbleError
 
 
@@ -52,7 +52,10 @@ def run(args: argparse.Namespace) -> None:
         flags = [f"--base-directory={base}", *flags]
     # Under the default handler, asyncio holds Ctrl+C back until the running node ends.
     signal.signal(signal.SIGINT, lambda number, frame: signal.default_int_handler(number, frame))
-    with tempfile.TemporaryDirectory(prefix="nibble-", ignore_cleanup_errors=True) as scratch:
+    with (
+        tempfile.TemporaryDirectory(prefix="nibble-", ignore_cleanup_errors=True) as scratch,
+        terminal.without_decoration(),
+    ):
         main = headless.start(folder, Path(scratch), flags)
         import nodes
 

@@ -1,11 +1,13 @@
 """Workflows in ComfyUI's API format: reading one, and changing an input from the command line."""
 
 import argparse
-import json
+import contextlib
+import math
 import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from comfy_nibble.commands import texts
 from comfy_nibble.errors import NibbleError
 
 Workflow = dict[str, dict[str, Any]]  # node id -> {"class_type": ..., "inputs": {...}}
@@ -17,8 +19,9 @@ def is_node(value: Any) -> bool:
 
 
 def read(path: Path) -> Workflow:
+    text = texts.read(path)
     try:
-        content = json.loads(path.read_bytes())
+        content = texts.parse_json(text)
     except ValueError as error:
         raise NibbleError(f"{path} is not JSON ({error}). {EXPORT_ADVICE}") from error
     if isinstance(content, dict) and "prompt" in content and not is_node(content["prompt"]):
@@ -30,6 +33,8 @@ def read(path: Path) -> Workflow:
     for node_id, node in content.items():
         if not is_node(node):
             raise NibbleError(f"{path}: node {node_id} lacks its class_type or inputs. {EXPORT_ADVICE}")
+        if not isinstance(node.get("_meta", {}), dict):
+            raise NibbleError(f"{path}: the _meta of node {node_id} is not a JSON object. {EXPORT_ADVICE}")
         for name, value in node["inputs"].items():
             if isinstance(value, list) and len(value) == 2 and isinstance(value[0], str) and value[0] not in content:
                 raise NibbleError(f"{path}: {node_id}.{name} is linked to node {value[0]}, which is missing.")
@@ -63,8 +68,24 @@ def find_node(workflow: Workflow, name: str) -> str:
     return found[0]
 
 
+def _value(text: str) -> object:
+    """A number or a truth value as people type them (.5, +2, True), or any JSON. Raises ValueError."""
+    word = text.strip().lower()
+    if word in ("true", "false"):
+        return word == "true"
+    with contextlib.suppress(ValueError):
+        return int(word)
+    try:
+        number = float(word)
+    except ValueError:
+        return texts.parse_json(text)
+    if not math.isfinite(number):
+        raise ValueError(text)
+    return number
+
+
 def apply(workflow: Workflow, setting: Setting, node_classes: dict[str, Any]) -> None:
-    """A text or a file name is taken as it is typed, and any other value as JSON."""
+    """A text or a file name is taken as it is typed, and any other value as a number or JSON."""
     node_id = find_node(workflow, setting.node)
     node, label = workflow[node_id], node_label(workflow, node_id)
     schema = node_classes[node["class_type"]].INPUT_TYPES() if node["class_type"] in node_classes else {}
@@ -80,9 +101,9 @@ def apply(workflow: Workflow, setting: Setting, node_classes: dict[str, Any]) ->
             f"--set: {label} has no input {setting.input}. It has {', '.join(declared | node['inputs'])}."
         )
     try:
-        node["inputs"][setting.input] = setting.text if is_text else json.loads(setting.text)
+        node["inputs"][setting.input] = setting.text if is_text else _value(setting.text)
     except ValueError as error:
         raise NibbleError(
-            f"--set: {label} cannot take {setting.text!r} as its {setting.input}. "
+            f"--set: {label} cannot take {setting.text[:200]!r} as its {setting.input}. "
             'Give a number, true, false or a link such as ["4", 0].'
         ) from error

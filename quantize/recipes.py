@@ -32,7 +32,7 @@ def parse(text: str, size: int = 0) -> Recipe:
     """One rule a line. `#` starts a comment."""
     types = {name.lower(): name for name in (*ENCODABLE, *presets.native_names(), KEEP)}
     rules = []
-    for number, line in enumerate(text.splitlines(), 1):
+    for number, line in enumerate(text.removeprefix("\ufeff").splitlines(), 1):
         if not (line := line.partition("#")[0].strip()):
             continue
         pattern, _, kind = map(str.strip, line.rpartition("="))

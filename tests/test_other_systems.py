@@ -23,12 +23,14 @@ from comfy_nibble.tests.workflows import demo, node
 def test_a_recipe_from_windows_gives_the_same_file(tmp_path):
     rules = "img_attn = Q8_0  # größer\n_mod.lin = keep\n"
     recipes = {"clean": rules, "windows": "\ufeff" + rules.replace("Q8_0", "q8_0").replace("keep", "Keep"), "none": ""}
+    recipes |= {"powershell": recipes["windows"], "ansi": rules}
     for name, text in recipes.items():
-        (tmp_path / name).write_text(text, encoding="utf-8", newline="\r\n" if name == "windows" else "\n")
+        encoding = {"powershell": "utf-16-le", "ansi": "cp1252"}.get(name, "utf-8")
+        (tmp_path / name).write_text(text, encoding, newline="\n" if name == "clean" else "\r\n")
         options = "--to", "q4_0", "--recipe", tmp_path / name, "-o", tmp_path / f"{name}.gguf"
         assert cli.main(["quantize", *map(str, (WEIGHTS, *options))]) == 0
-    clean, windows, none = ((tmp_path / f"{name}.gguf").read_bytes() for name in recipes)
-    assert clean == windows != none
+    clean, windows, none, powershell, ansi = ((tmp_path / f"{name}.gguf").read_bytes() for name in recipes)
+    assert clean == windows == powershell == ansi != none
 
 
 def test_a_workflow_from_windows_with_an_old_loader_runs_headless(tmp_path):

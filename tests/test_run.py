@@ -13,13 +13,14 @@ from comfy_nibble.tests.command_line import nibble, recognise
 
 PRESTARTUP = "import os, sys; os.environ['TORCH_CAME_EARLY'] = str('torch' in sys.modules)"
 CUSTOM_NODE = """
-import os
+import logging, os
 
 class Facts:
     RETURN_TYPES, FUNCTION, OUTPUT_NODE = (), "tell", True
     INPUT_TYPES = classmethod(lambda cls: {"required": {}})
 
     def tell(self):
+        logging.warning("a title \\x1b]0;from a file\\x07")
         return {"ui": {"text": [os.environ["TORCH_CAME_EARLY"], os.environ["CUDA_VISIBLE_DEVICES"]]}}
 
 NODE_CLASS_MAPPINGS = {"Facts": Facts}
@@ -58,9 +59,11 @@ def test_a_run_has_all_that_comfyui_starts_with(tmp_path):
     assert sorted(done.stdout.splitlines()) == sorted([str(image), "False", "5"])
     assert recognise(image) == "sailboat"
     assert preview.exists()
+    assert r"[WARNING] a title \x1b]0;from a file\x07" in done.stderr and "\x1b" not in done.stderr
 
 
 BLANK = {"class_type": "EmptyImage", "inputs": {"width": 8, "height": 8, "batch_size": 1, "color": 0}}
+GONE = {"class_type": "Gone", "inputs": {}}
 SAVE_BLANK = {"class_type": "SaveImage", "inputs": {"images": ["blank", 0], "filename_prefix": "blank"}}
 
 
@@ -68,7 +71,7 @@ SAVE_BLANK = {"class_type": "SaveImage", "inputs": {"images": ["blank", 0], "fil
     ("content", "more_nodes", "message"),
     [
         (None, {"blank": BLANK, "good": SAVE_BLANK}, "model_name: 'tiny-flux-Q4_0.gguf' not in"),
-        (None, {"a": {"class_type": "Lost", "inputs": {}}, "b": {"class_type": "Gone", "inputs": {}}}, "Gone, Lost"),
+        (None, {"a": {"class_type": "Lost\x1b[2J", "inputs": {}}, "b": GONE}, r"Gone, Lost\x1b[2J"),
         ("<html>Not found</html>", {}, "Node model (NibbleLoadModel) failed: tiny-flux-Q4_0.gguf "),
     ],
     ids=["missing file beside a good output", "missing nodes", "failing node"],
@@ -81,7 +84,7 @@ def test_a_workflow_that_cannot_run_gets_a_message(tmp_path, content, more_nodes
 
     assert (done.returncode, done.stdout) == (1, "")
     assert message in done.stderr
-    assert "Traceback" not in done.stderr
+    assert "Traceback" not in done.stderr and "\x1b" not in done.stderr
 
 
 @pytest.mark.parametrize(
@@ -90,6 +93,9 @@ def test_a_workflow_that_cannot_run_gets_a_message(tmp_path, content, more_nodes
         ('{"nodes": [], "links": []}', "editor's format"),
         ("", "is not JSON"),
         ("[]", "holds no workflow"),
+        pytest.param("[" * 200_000, "nested more than", id="deeper than Python parses"),
+        pytest.param('{"1": ' * 400 + "1" + "}" * 400, "nested more than", id="deeper than ComfyUI walks"),
+        ('{"1": {"class_type": "A", "inputs": {}, "_meta": 1}}', "the _meta of node 1"),
         ('{"1": {"inputs": {}}}', "node 1 lacks its class_type"),
         ('{"1": {"class_type": "SaveImage", "inputs": {"images": ["9", 0]}}}', "linked to node 9"),
     ],
@@ -121,7 +127,7 @@ def test_a_wrong_call_exits_with_2(arguments):
         cli.main(arguments)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
 def test_a_request_body_is_read_as_any_editor_saves_it(tmp_path, encoding):
     graph = {"1": {"class_type": "CLIPTextEncode", "inputs": {"text": "一只猫"}}}
     path = write(tmp_path / "body.json", json.dumps({"prompt": graph}, ensure_ascii=False), encoding)
@@ -142,6 +148,9 @@ def set_input(argument):
     [
         ("sampler.seed=18446744073709551615", 2**64 - 1),
         ("KSampler.cfg=2.5", 2.5),
+        ("KSampler.cfg=.5", 0.5),
+        ("KSampler.cfg=+2.", 2.0),
+        ("sampler.seed=007", 7),
         ("sampler.scheduler=beta", "beta"),
         ('sampler.negative=["6", 0]', ["6", 0]),
         ("Prompt.text=1.50", "1.50"),
@@ -153,7 +162,15 @@ def test_set_gives_a_value_its_inputs_type(argument, value):
     assert set_input(argument) == value
 
 
-@pytest.mark.parametrize(("argument", "message"), [("sampler.sede=1", "no input sede"), ("sampler.seed=x", "a number")])
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [
+        ("sampler.sede=1", "no input sede"),
+        ("sampler.seed=x", "a number"),
+        ("sampler.cfg=NaN", "a number"),
+        pytest.param("sampler.seed=" + "[" * 100_000, "a number", id="deeply nested"),
+    ],
+)
 def test_set_refuses_what_comfyui_would_ignore_or_misread(argument, message):
     with pytest.raises(NibbleError, match=message):
         set_input(argument)
