@@ -1,30 +1,91 @@
 """List or clear the files that the loaders' `quantize` input has made."""
 
 import argparse
+import sys
 import time
 from pathlib import Path
 
 from comfy_nibble.commands import comfyui
+from comfy_nibble.errors import NibbleError
 from comfy_nibble.loaders.units import as_size
 from comfy_nibble.quantize import store
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("action", nargs="?", choices=["list", "clear"], default="list")
+    add = parser.add_argument
+    add("action", nargs="?", choices=["list", "clear"], default="list")
     comfyui.add_argument(parser)
-    parser.add_argument("--base-directory", type=Path, metavar="DIR", help="holds models, if ComfyUI's folder does not")
+    add("--base-directory", type=Path, metavar="DIR", help="holds models, if ComfyUI's folder does not")
+    add("--models-directory", type=Path, metavar="DIR", help="the models folder, as given to ComfyUI")
+    add(
+        "--extra-model-paths-config",
+        type=Path,
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="FILE",
+        help="as given to ComfyUI; its own extra_model_paths.yaml is always read",
+    )
 
 
 def run(args: argparse.Namespace) -> None:
-    root = (args.base_directory or comfyui.find(args.comfyui)) / "models" / store.FOLDER
-    if args.action == "clear":
-        removed, held = store.clear(root / store.LAYOUT)
-        lines = [f"In use, so not removed: {entry.path.name}" for entry in held]
-        lines.append(f"Removed {len(removed)} entries, {as_size(sum(entry.size for entry in removed))}, from {root}")
-    else:
-        found = store.entries(root / store.LAYOUT)[::-1]
-        when = [time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.used)) for entry in found]
-        lines = [f"{at}  {as_size(entry.size):>10}  {entry.path.name}" for at, entry in zip(when, found, strict=True)]
-        size = as_size(sum(entry.size for entry in found))
-        lines.append(f"{len(found)} entries, {size} of {as_size(store.limit())}, in {root}")
-    print("\n".join(lines))
+    root = _root(args)
+    print(*(_clear(root) if args.action == "clear" else _list(root)), sep="\n")
+
+
+def _list(root: Path) -> list[str]:
+    entries, partials = store.entries(root / store.LAYOUT), store.partials(root / store.LAYOUT)
+    lines = []
+    for entry in reversed(entries):
+        used = time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.used))
+        lines.append(f"{used}  {as_size(entry.size):>10}  {entry.path.name}")
+    lines += [f"{'unfinished':16}  {as_size(size):>10}  {path.name}" for path, size in partials.items()]
+    size = sum(entry.size for entry in entries) + sum(partials.values())
+    return [*lines, f"{_counted(len(entries), len(partials))}, {as_size(size)} of {as_size(store.limit())}, in {root}"]
+
+
+def _clear(root: Path) -> list[str]:
+    folder = root / store.LAYOUT
+    partials = store.partials(folder)
+    removed, kept = store.clear(folder)
+    swept = [size for path, size in partials.items() if not path.exists()]
+    left = [*(entry.path for entry in kept), *store.partials(folder)]
+    if left:
+        store.require_writable(folder)
+    lines = [f"In use, so not removed: {path.name}" for path in left]
+    size = sum(entry.size for entry in removed) + sum(swept)
+    return [*lines, f"Removed {_counted(len(removed), len(swept))}, {as_size(size)}, from {root}"]
+
+
+def _counted(entries: int, partials: int) -> str:
+    return f"{entries} entries and {partials} unfinished" if partials else f"{entries} entries"
+
+
+def _root(args: argparse.Namespace) -> Path:
+    """Where a ComfyUI with the same flags keeps the cache."""
+    given = args.models_directory or args.base_directory
+    if given and not given.is_dir():
+        raise NibbleError(f"{given} is not a folder. Give the folder that ComfyUI was started with.")
+    configs = args.extra_model_paths_config
+    if given and not configs and not comfyui.is_available(args.comfyui):
+        return store.root(args.models_directory or given / "models", [])
+    host = comfyui.find(args.comfyui)
+    if (host / "extra_model_paths.yaml").is_file():
+        configs = [host / "extra_model_paths.yaml", *configs]
+    models = args.models_directory or (args.base_directory or host) / "models"
+    return store.root(models, _configured(host, configs) if configs else [])
+
+
+def _configured(host: Path, configs: list[Path]) -> list[str]:
+    """The folders that these files name for the cache. ComfyUI's own code reads them, and needs no torch for it."""
+    sys.path.insert(0, str(host))
+    import folder_paths
+    import yaml
+    from utils.extra_config import load_extra_path_config
+
+    for config in configs:
+        try:
+            load_extra_path_config(config)
+        except (yaml.YAMLError, ValueError, TypeError, AttributeError, RecursionError) as error:
+            raise NibbleError(f"ComfyUI cannot read model paths from {config}: {error}. Correct it.") from error
+    return folder_paths.get_folder_paths(store.FOLDER) if store.FOLDER in folder_paths.folder_names_and_paths else []

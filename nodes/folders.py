@@ -7,6 +7,7 @@ import nodes
 
 from comfy_nibble.errors import NibbleError
 from comfy_nibble.loaders.files import CONTAINERS
+from comfy_nibble.quantize import store
 
 MODEL_FOLDERS = "diffusion_models", "text_encoders", "checkpoints", "controlnet", "vae", "loras"
 
@@ -40,6 +41,12 @@ def split(source: str) -> tuple[str, str]:
     if folder not in MODEL_FOLDERS:
         raise NibbleError(f"{source!r} is not in one of {', '.join(MODEL_FOLDERS)}. Choose a file from the list.")
     return folder, name
+
+
+def cache_root() -> Path:
+    is_configured = store.FOLDER in folder_paths.folder_names_and_paths
+    configured = folder_paths.get_folder_paths(store.FOLDER) if is_configured else []
+    return store.root(Path(folder_paths.models_dir), configured)
 
 
 def pickled_encoders() -> list[str]:

@@ -6,11 +6,11 @@ from typing import Any
 
 import comfy.model_management
 import comfy.utils
-import folder_paths
 from comfy_api.latest import io
 
 from comfy_nibble.measure.progress import terminal_bar
-from comfy_nibble.quantize import presets, store
+from comfy_nibble.nodes import folders
+from comfy_nibble.quantize import presets
 
 NONE = "none"
 
@@ -44,4 +44,4 @@ def quantized(path: Path, quantize: str) -> Path:
         return path
     from comfy_nibble.quantize import cache
 
-    return cache.quantized(path, quantize, Path(folder_paths.models_dir, store.FOLDER), progress())
+    return cache.quantized(path, quantize, folders.cache_root(), progress())

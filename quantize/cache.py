@@ -1,8 +1,6 @@
 """The files behind the loaders' `quantize`: made once for each source's content, preset and recipe version."""
 
 import contextlib
-import hashlib
-import json
 import logging
 import os
 import weakref
@@ -13,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import filelock
 
 from comfy_nibble.errors import ModelFileError
-from comfy_nibble.loaders import dialects, files
+from comfy_nibble.loaders import files
 from comfy_nibble.loaders.stored import ModelFile
 from comfy_nibble.quantize import convert, digests, disk, families, plans, presets, sources, store
 from comfy_nibble.quantize.encoding import Progress
@@ -31,13 +29,12 @@ class HeldPath(ConcretePath):
 
 def quantized(path: Path, preset_name: str, root: Path, progress: Progress = lambda *_: None) -> Path:
     """The source in that preset, from the cache in `root`; `path` itself if the preset would not shrink it."""
-    preset, folder, limit = presets.preset_named(preset_name), root / store.LAYOUT, store.limit()
-    memo = folder / store.SOURCES / f"{_digest(str(path.absolute()))}.json"
-    known = store.read_record(memo)
-    if not _is_current(known):
-        known = {}
-    elif entry := _held(folder, _key(known, preset)):
+    preset, folder = presets.preset_named(preset_name), root / store.LAYOUT
+    store.limit()  # a bad setting is refused before any work
+    known = store.read_record(_memo(folder, path))
+    if _is_current(known) and (entry := _held(folder, _key(known, preset))):
         return entry
+    before = files.cache_key(path)
     file = files.open_model_file(path)
     if (plan := _worthwhile(file, preset)) is None:
         logging.info(f"Nibble: {preset.name} would not make {path.name} smaller, so it is loaded as it is.")
@@ -46,19 +43,27 @@ def quantized(path: Path, preset_name: str, root: Path, progress: Progress = lam
     def waiting() -> None:
         progress(0, sum(map(len, file.parts)))
 
-    if not known:
-        store.write_record(memo, known := _identified(file, waiting))
+    def is_in_place() -> bool:
+        """Whether the paths still lead to what was mapped. Only then does a memo, which goes by path, describe it."""
+        return all(map(digests.is_at_its_path, file.parts)) and files.cache_key(path) == before
+
+    if not (_is_current(known) and is_in_place()):
+        known = _identified(file, plan, waiting)
+        if is_in_place():
+            store.try_to_write_record(_memo(folder, path), known)
     key = _key(known, preset)
+    if entry := _held(folder, key):  # it was made from a copy. A read-only cache serves it too
+        return entry
     with _turn(folder, waiting):
-        if entry := _held(folder, key):  # another process made it, or it was made from a copy
+        if entry := _held(folder, key):  # another process made it meanwhile
             return entry
         for damaged in (entry for entry in store.entries(folder) if entry.key == key):
             damaged.remove()
-        store.evict(folder, limit - plan.size)
+        store.make_room(folder, path.name, plan.size + plan.size // 200)
         target = folder / f"{convert.stem(path)[:48]}-{preset.name}.{key}{convert.suffix(preset)}"
         logging.info(f"Nibble: {convert.write(plan, target, progress, overwrite=True, sha256=known['sha256'])}")
         held = _hold(target)
-        store.write_record(store.record_of(folder, key), {"file": target.name, "state": _vouched(target)})
+        store.write_record(store.record_of(folder, key), {"file": target.name, "state": store.vouched(target)})
         return held
 
 
@@ -73,12 +78,13 @@ def _worthwhile(file: ModelFile, preset: Preset) -> plans.Plan | None:
     return plan if any(step.size < step.weight.size for step in plan.steps if step.outcome == plans.QUANTIZED) else None
 
 
-def _digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
+def _memo(folder: Path, source: Path) -> Path:
+    return folder / store.SOURCES / f"{store.key_of(str(source.absolute()))}.json"
 
 
 def _key(known: dict[str, Any], preset: Preset) -> str:
-    return _digest([known["sha256"], known["config"], preset.name, families.RECIPE_VERSION, convert.FORMAT_VERSION])
+    versions = families.RECIPE_VERSION, convert.FORMAT_VERSION
+    return store.key_of([known["sha256"], known["config"], preset.name, *versions])
 
 
 def _states(paths: Any) -> dict[str, list[int] | None]:
@@ -90,19 +96,21 @@ def _is_current(known: dict[str, Any]) -> bool:
     return isinstance(states, dict) and {"sha256", "config"} <= known.keys() and states == _states(states)
 
 
-def _identified(file: ModelFile, waiting: Callable[[], None]) -> dict[str, Any]:
+def _identified(file: ModelFile, plan: plans.Plan, waiting: Callable[[], None]) -> dict[str, Any]:
+    """The digests are of what the plan reads, and not of what the paths lead to by now."""
     parts = [part.path.absolute() for part in file.parts]
     states = _states([file.path.absolute(), files.config_path(file.path.absolute()), *parts])
-    sha256 = digests.finish([digests.begin(part) for part in parts], waiting)
-    if states != _states(states):
+    sha256 = digests.of_model(file, waiting)
+    if states != _states(states) and all(map(digests.is_at_its_path, file.parts)):
         raise ModelFileError(file.path, "changed while it was read. Wait until it is fully written, then run again.")
-    return {"states": states, "sha256": sha256, "config": _digest(dialects.metadata(file).get("config"))}
+    config = plan.source.metadata.get("config")
+    return {"states": states, "sha256": sha256, "config": store.key_of(config if isinstance(config, str) else None)}
 
 
 @contextlib.contextmanager
 def _turn(folder: Path, waiting: Callable[[], None]) -> Iterator[None]:
     """One process at a time makes and evicts entries."""
-    folder.mkdir(parents=True, exist_ok=True)
+    store.require_writable(folder)  # on Windows the lock would wait for ever
     lock = filelock.FileLock(folder / "build.lock")
     while not lock.is_locked:
         waiting()
@@ -112,11 +120,6 @@ def _turn(folder: Path, waiting: Callable[[], None]) -> Iterator[None]:
         yield
     finally:
         lock.release()
-
-
-def _vouched(path: Path) -> list[int]:
-    status = path.stat()
-    return [status.st_size, status.st_mtime_ns]
 
 
 def _hold(path: Path) -> Path:
@@ -132,7 +135,7 @@ def _held(folder: Path, key: str) -> Path | None:
     for entry in (entry for entry in store.entries(folder) if entry.key == key):
         with contextlib.suppress(OSError, ModelFileError):
             held = _hold(entry.path)
-            if store.read_record(record) == {"file": held.name, "state": _vouched(held)}:
+            if store.read_record(record) == {"file": held.name, "state": store.vouched(held)}:
                 files.open_model_file(entry.path)
                 with contextlib.suppress(OSError):  # a cache that is read-only still serves
                     os.utime(record)

@@ -9,8 +9,12 @@ import zlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from comfy_nibble.loaders.stamps import stamp
+
+if TYPE_CHECKING:
+    from comfy_nibble.loaders.stored import MappedFile, ModelFile
 
 _PIECE = 1 << 27  # large, since the thread must win the interpreter's lock back after each
 _FAT_TICK = 10**7  # ns. FAT and exFAT count in these, and keep no time of change
@@ -35,18 +39,50 @@ def _sampled(path: Path, size: int) -> int:
 
 
 def begin(path: Path) -> Future[str]:
+    """Of the file that has this name now. To name weights that are already mapped, use `begin_mapped`."""
+    with open(path, "rb") as file:
+        return _begin(file.fileno())
+
+
+def begin_mapped(part: "MappedFile") -> Future[str]:
+    """Of the file that was mapped, whichever file has its name by now."""
+    return _begin(_descriptor(part))
+
+
+def of_model(file: "ModelFile", waiting: Callable[[], object]) -> str:
+    """The sha256 of the very bytes that the model's tensors are read from."""
+    sha256 = finish([begin_mapped(part) for part in file.parts], waiting)
+    for part in file.parts:
+        part.require_unchanged()
+    return sha256
+
+
+def is_at_its_path(part: "MappedFile") -> bool:
+    """Not if the mapped file was removed, or another was renamed over it."""
+    try:
+        return os.path.samestat(os.fstat(_descriptor(part)), os.stat(part.path))
+    except FileNotFoundError:
+        return False
+
+
+def _descriptor(part: "MappedFile") -> int:
+    return part._file.fileno()
+
+
+def _begin(descriptor: int) -> Future[str]:
     """The work is shared by all who ask for the same file, and stops when the last of them drops the result."""
-    key = state(path)
+    status = os.fstat(descriptor)
+    key = status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
     if (digest := _running.get(key)) is None:
         digest = _running[key] = Future()
-        threading.Thread(target=_hash, args=(path, weakref.ref(digest)), daemon=True).start()
+        threading.Thread(target=_hash, args=(os.dup(descriptor), weakref.ref(digest)), daemon=True).start()
     return digest
 
 
-def _hash(path: Path, wanted: Callable[[], Future[str] | None]) -> None:
+def _hash(descriptor: int, wanted: Callable[[], Future[str] | None]) -> None:
     try:
         total = hashlib.sha256()
-        with open(path, "rb") as file:
+        with open(descriptor, "rb", buffering=0) as file:
             at = 0
             while wanted() and (size := min(_PIECE, os.fstat(file.fileno()).st_size - at)) > 0:
                 with mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ, offset=at) as piece:

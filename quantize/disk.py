@@ -16,7 +16,7 @@ from comfy_nibble.errors import NibbleError
 from comfy_nibble.loaders.units import as_size
 
 PARTIAL = ".nibble-partial"  # an ending that no loader lists
-_SPARE = 1 << 20
+SPARE = 1 << 20  # bytes that must be free beside a new file
 
 
 def hold(file: BinaryIO) -> None:
@@ -28,24 +28,46 @@ def hold(file: BinaryIO) -> None:
             fcntl.flock(file, fcntl.LOCK_SH)
 
 
-def remove_unless_held(path: Path) -> bool:
-    try:
-        if sys.platform == "win32":
-            path.unlink()
-        else:
-            import fcntl
+@contextlib.contextmanager
+def _alone_with(path: Path) -> Iterator[None]:
+    """Raises OSError if the file is held."""
+    if sys.platform == "win32":
+        os.rename(path, path)  # refused while the file is open
+        yield
+    else:
+        import fcntl
 
-            with open(path, "r+b") as file:  # NFS locks only what is open for writing
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                path.unlink()
-    except OSError:
+        with contextlib.ExitStack() as files:
+            try:  # for reading first: a loaded model takes an attempt to write for a change to its file
+                fcntl.flock(files.enter_context(open(path, "rb")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError as error:
+                if error.errno != errno.EBADF:  # NFS locks only what is open for writing
+                    raise
+                fcntl.flock(files.enter_context(open(path, "r+b")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+            yield
+
+
+def is_held(path: Path) -> bool:
+    with contextlib.suppress(OSError), _alone_with(path):
         return False
     return True
 
 
+def remove_unless_held(path: Path) -> bool:
+    with contextlib.suppress(OSError), _alone_with(path):
+        path.unlink()
+        return True
+    return False
+
+
+def partials(folder: Path) -> list[Path]:
+    """The files that are being written, and those that killed runs left."""
+    return sorted(folder.glob(f".*{PARTIAL}"))
+
+
 def sweep(folder: Path) -> None:
     """Removes what killed runs left."""
-    for path in folder.glob(f".*{PARTIAL}"):
+    for path in partials(folder):
         with contextlib.suppress(FileNotFoundError):
             if path.stat().st_size or path.stat().st_mtime < time.time() - 60:  # a new one may not be held yet
                 remove_unless_held(path)
@@ -61,9 +83,9 @@ def publishing(target: Path, size: int, overwrite: bool) -> Iterator[BinaryIO]:
     """A new file beside `target`, which gets that name if the block ends without an error."""
     target.parent.mkdir(parents=True, exist_ok=True)
     sweep(target.parent)
-    if (free := shutil.disk_usage(target.parent).free) < size + _SPARE:
+    if (free := shutil.disk_usage(target.parent).free) < size + SPARE:
         raise NibbleError(
-            f"{target.name} needs {as_size(size + _SPARE)}, and the disk of {target.parent} has {as_size(free)} free. "
+            f"{target.name} needs {as_size(size + SPARE)}, and the disk of {target.parent} has {as_size(free)} free. "
             "Make room, or choose another disk or a smaller preset."
         )
     partial = target.with_name(f".{secrets.token_hex(8)}{PARTIAL}")

@@ -1,21 +1,29 @@
 """The cache's folder: its entries, their order of use, and their removal. Imports no torch."""
 
 import contextlib
+import hashlib
 import json
 import math
 import os
 import re
+import secrets
+import shutil
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from comfy_nibble.errors import NibbleError
+from comfy_nibble.loaders.units import as_size
 from comfy_nibble.quantize import disk
 
-FOLDER = "nibble_cache"  # in ComfyUI's models folder
+FOLDER = "nibble_cache"  # in ComfyUI's models folder, and its key in extra_model_paths.yaml
 LAYOUT = "v1"  # a subfolder, so that another layout can stand beside this one
 SOURCES = "sources"  # in that: the sha256 of each source, for as long as its file stays the same
+OUTPUTS = "outputs"  # beside that: the size and time of each file that a node saved
 LIMIT = "NIBBLE_CACHE_GB"
+RESERVE = 2 * 10**9  # bytes that the cache leaves free on its disk, or a twentieth of a small disk
+MOVE_IT = f"name another folder as `{FOLDER}` in extra_model_paths.yaml"
 
 _ENTRY = re.compile(r".+\.([0-9a-f]{32})\.(gguf|safetensors)", re.DOTALL)
 
@@ -34,6 +42,34 @@ class Entry:
         return removed
 
 
+def root(models: Path, configured: Sequence[str]) -> Path:
+    """`configured` is what ComfyUI lists under `FOLDER`."""
+    return Path(configured[0]) if configured else models / FOLDER
+
+
+def require_writable(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        probe = folder / f".{secrets.token_hex(8)}{disk.PARTIAL}"  # not tempfile, which Windows sends into a loop here
+        probe.touch()
+        probe.unlink()
+    except OSError as error:
+        raise NibbleError(
+            f"The cache in {folder} cannot be changed: {error.strerror}. Make it writable, or {MOVE_IT}."
+        ) from error
+
+
+def key_of(value: object) -> str:
+    """32 hexadecimal digits for anything that JSON can hold."""
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
+
+
+def vouched(path: Path) -> list[int]:
+    """What a record keeps of a file, to notice a change."""
+    status = path.stat()
+    return [status.st_size, status.st_mtime_ns]
+
+
 def limit() -> float:
     text = os.environ.get(LIMIT) or "100"
     with contextlib.suppress(ValueError):
@@ -48,7 +84,7 @@ def record_of(folder: Path, key: str) -> Path:
 
 
 def read_record(path: Path) -> dict[str, Any]:
-    with contextlib.suppress(OSError, ValueError):
+    with contextlib.suppress(OSError, ValueError, RecursionError):
         if isinstance(record := json.loads(path.read_bytes()), dict):
             return record
     return {}
@@ -57,6 +93,21 @@ def read_record(path: Path) -> dict[str, Any]:
 def write_record(path: Path, record: dict[str, Any]) -> None:
     with disk.publishing(path, 0, overwrite=True) as file:
         file.write(json.dumps(record).encode())
+
+
+def try_to_write_record(path: Path, record: dict[str, Any]) -> None:
+    """For a record that we can do without, as we must on a full or read-only disk."""
+    with contextlib.suppress(OSError, NibbleError):
+        write_record(path, record)
+
+
+def partials(folder: Path) -> dict[Path, int]:
+    """The size of each unfinished file."""
+    sizes = {}
+    for path in disk.partials(folder):
+        with contextlib.suppress(FileNotFoundError):  # it has just been finished
+            sizes[path] = path.stat().st_size
+    return sizes
 
 
 def entries(folder: Path) -> list[Entry]:
@@ -72,20 +123,33 @@ def entries(folder: Path) -> list[Entry]:
     return sorted(found, key=lambda entry: entry.used)
 
 
-def evict(folder: Path, room: float) -> None:
-    """Until the entries take no more than `room` bytes, or all that are left are in use."""
+def make_room(folder: Path, name: str, size: int) -> None:
+    """Removes idle entries until `size` more bytes fit the limit and the disk. Only the limit may be exceeded."""
+    disk.sweep(folder)
     found = entries(folder)
-    size = sum(entry.size for entry in found)
-    for entry in found:
-        if size > room and entry.remove():
-            size -= entry.size
+    idle = [entry for entry in found if not disk.is_held(entry.path)]
+    usage = shutil.disk_usage(folder)
+    reserve = min(RESERVE, usage.total // 20) + disk.SPARE
+    available = usage.free + sum(entry.size for entry in idle)
+    if size + reserve > available:  # before anything is removed in vain
+        raise NibbleError(
+            f"{name} needs {as_size(size)} in the cache, which also leaves {as_size(reserve)} free, and the disk of "
+            f"{folder} has only {as_size(available)} to give. Make room, or {MOVE_IT}."
+        )
+    over_limit = sum(entry.size for entry in found) + size - limit()
+    excess = max(over_limit, size + reserve - usage.free)
+    for entry in idle:
+        if excess > 0 and entry.remove():
+            excess -= entry.size
 
 
 def clear(folder: Path) -> tuple[list[Entry], list[Entry]]:
     """The entries that were removed, and those in use."""
     disk.sweep(folder)
+    disk.sweep(folder / SOURCES)
     for memo in (folder / SOURCES).glob("[0-9a-f]" * 32 + ".json"):
-        memo.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            memo.unlink()
     found = entries(folder)
     removed = [entry for entry in found if entry.remove()]
     return removed, [entry for entry in found if entry not in removed]

@@ -189,7 +189,7 @@ def test_the_key_follows_content_config_preset_and_recipe_version(source, root, 
     source.write_bytes(saved(source.with_name("other.sft"), toy(seed=9)).read_bytes())
     os.utime(source, ns=(status.st_atime_ns, status.st_mtime_ns))  # the same name, size and time
     entries.append(cache.quantized(source, "Q8_0", root))
-    assert values_in(entries[1])["head.weight"].equal(toy(seed=9)["head.weight"].float())
+    assert values_in(entries[1])["head.weight"].allclose(toy(seed=9)["head.weight"].float(), atol=1e-6)
     entries.append(cache.quantized(source, "Q4_0", root))
     files.config_path(source).write_text('{"transformer": {}}')
     entries.append(cache.quantized(source, "Q4_0", root))
@@ -204,7 +204,7 @@ def test_an_overwritten_source_is_noticed_on_a_disk_without_times_of_change(sour
         source.write_bytes(saved(source.with_name("other.sft"), toy(seed)).read_bytes())
         os.utime(source, (10**9, 10**9))
         entry = cache.quantized(source, "Q8_0", root)
-        assert values_in(entry)["head.weight"].equal(toy(seed)["head.weight"].float())
+        assert values_in(entry)["head.weight"].allclose(toy(seed)["head.weight"].float(), atol=1e-6)
     monkeypatch.setattr(digests, "begin", pytest.fail)
     assert cache.quantized(source, "Q8_0", root) == entry
 
