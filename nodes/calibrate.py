@@ -8,10 +8,11 @@ import folder_paths
 from comfy_api.latest import io
 
 from comfy_nibble.loaders.files import cache_key
-from comfy_nibble.nodes import on_load
-from comfy_nibble.nodes.quantize import CalibrationType, numbered, pictured, reported, schema
+from comfy_nibble.nodes import on_load, outputs
+from comfy_nibble.nodes.quantize import CalibrationType, pictured, reported, schema
 
 FOLDER = "nibble_calibrations"  # its name in folder_paths and in extra_model_paths.yaml
+_saved = outputs.Reported()
 
 
 def _folder() -> str:
@@ -54,6 +55,10 @@ class Calibrate(io.ComfyNode):
         )
 
     @classmethod
+    def fingerprint_inputs(cls, save_as: str | None = "", **_: object) -> int:
+        return _saved.losses(save_as and save_as.strip())
+
+    @classmethod
     def execute(
         cls,
         model: Any,
@@ -69,11 +74,12 @@ class Calibrate(io.ComfyNode):
         from comfy_nibble.quantize.calibration import files, sampling
 
         run, save_as = sampling.Run(positive, latent_image, seed, steps, cfg, negative), save_as.strip()
-        target = numbered(_folder(), save_as.removesuffix(".gguf"), ".gguf") if save_as else None
+        target = outputs.series(_folder(), save_as.removesuffix(".gguf"), ".gguf").new_path() if save_as else None
         found = sampling.calibrate(model, run, calibration, on_load.progress())
         report = f"Calibrated {len(found.layers)} layers, from {found.runs} run{'s' * (found.runs > 1)}."
         if target:
             files.save(found, target)
+            _saved.add(save_as, target)
         return reported(found, f"{report}\n{target}" if target else report)
 
 

@@ -3,20 +3,27 @@
 import logging
 import math
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import folder_paths
 from comfy_api.latest import io, ui
 
-from comfy_nibble.errors import NibbleError
 from comfy_nibble.loaders.files import cache_key
-from comfy_nibble.nodes import folders, on_load
+from comfy_nibble.loaders.units import as_size
+from comfy_nibble.nodes import folders, on_load, outputs
 from comfy_nibble.nodes.loaders import compute_input
 from comfy_nibble.quantize import presets
+
+if TYPE_CHECKING:
+    from comfy_nibble.quantize import recipes
+    from comfy_nibble.quantize.calibration.sums import Calibration
+    from comfy_nibble.quantize.plans import Plan
+    from comfy_nibble.quantize.sources import Source
 
 CATEGORY = "model/quantize"
 SOURCE_FOLDERS = ("diffusion_models", "text_encoders", "checkpoints", "controlnet")
 RecipeType, CalibrationType = io.Custom("NIBBLE_RECIPE"), io.Custom("NIBBLE_CALIBRATION")
+_saved_models = outputs.Reported()
+_quantized_files = outputs.Reported()
 
 
 def schema(node_id: str, title: str, description: str, **rest: Any) -> io.Schema:
@@ -56,22 +63,24 @@ def pictured(node: type[io.ComfyNode], report: str, picture: Any) -> io.NodeOutp
     )
 
 
-def numbered(folder: str, prefix: str, suffix: str) -> Path:
-    """A new name where the loaders of `folder` look: under the output folder if they look there."""
-    listed = [Path(path) for path in folder_paths.get_folder_paths(folder)]
-    base = next((path for path in listed if path.parent == Path(folder_paths.get_output_directory())), listed[0])
-    if "\0" in prefix or not (base / prefix / "..").resolve().is_relative_to(base.resolve()):
-        raise NibbleError(f"The name {prefix!r} leads out of {base}. Use a name, or subfolder/name.")
-    directory, name, number, *_ = folder_paths.get_save_image_path(prefix, str(base))
-    return Path(directory, f"{name}_{number:05}_{suffix}")
+def _save(plan: "Plan", folder: str, prefix: str) -> tuple[Path, str]:
+    """The file that holds the plan's result, and a report. It is written unless an earlier run has done that."""
+    from comfy_nibble.quantize import convert, jobs
+
+    series = outputs.series(folder, f"{prefix}-{plan.label}", convert.suffix(plan.preset))
+    job = jobs.of(plan, folders.cache_root(), on_load.progress())
+    if path := next(filter(job.is_in, series.files()), None):
+        found = f"{plan.source.name} to {plan.label}: {as_size(path.stat().st_size)}"
+        reason = "An earlier run saved the same weights with the same settings, so nothing new was written."
+        return path, "\n".join([found, reason, *plan.source.notes, str(path)])
+    path = series.new_path()
+    return path, f"{job.write(path)}\n{path}"
 
 
-def _saved(source: Any, preset: str, recipe: Any, calibration: Any, folder: str, prefix: str) -> io.NodeOutput:
-    from comfy_nibble.quantize import convert, live
+def _plan(source: "Source", preset: str, recipe: "recipes.Recipe | None", calibration: "Calibration | None") -> "Plan":
+    from comfy_nibble.quantize import live
 
-    plan = live.planned(source, presets.preset_named(preset), recipe, None, calibration, on_load.progress())
-    target = numbered(folder, f"{prefix}-{plan.preset.name}", convert.suffix(plan.preset))
-    return reported(str(target), f"{convert.write(plan, target, on_load.progress())}\n{target}")
+    return live.planned(source, presets.preset_named(preset), recipe, None, calibration, on_load.progress())
 
 
 class Recipe(io.ComfyNode):
@@ -154,12 +163,19 @@ class SaveModel(io.ComfyNode):
         )
 
     @classmethod
+    def fingerprint_inputs(cls, filename_prefix: str | None = None, **_: object) -> int:
+        return _saved_models.losses(filename_prefix)
+
+    @classmethod
     def execute(
         cls, model: Any, preset: str, filename_prefix: str, recipe: Any = None, calibration: Any = None
     ) -> io.NodeOutput:
         from comfy_nibble.quantize import live
 
-        return _saved(live.for_saving(model), preset, recipe, calibration, "diffusion_models", filename_prefix)
+        plan = _plan(live.for_saving(model), preset, recipe, calibration)
+        target, report = _save(plan, "diffusion_models", filename_prefix)
+        _saved_models.add(filename_prefix, target)
+        return reported(str(target), report)
 
 
 class QuantizeFile(io.ComfyNode):
@@ -182,13 +198,16 @@ class QuantizeFile(io.ComfyNode):
 
     @classmethod
     def fingerprint_inputs(cls, source: str, **_: Any) -> Any:
-        return cache_key(folders.path(*folders.split(source)))
+        return cache_key(folders.path(*folders.split(source))), _quantized_files.losses(source)
 
     @classmethod
     def execute(cls, source: str, preset: str, recipe: Any = None, calibration: Any = None) -> io.NodeOutput:
         from comfy_nibble.loaders.files import open_model_file
         from comfy_nibble.quantize import convert, sources
 
-        path = folders.path(*folders.split(source))
-        found = sources.of_file(open_model_file(path))
-        return _saved(found, preset, recipe, calibration, folders.split(source)[0], convert.stem(path))
+        folder, name = folders.split(source)
+        path = folders.path(folder, name)
+        plan = _plan(sources.of_file(open_model_file(path)), preset, recipe, calibration)
+        target, report = _save(plan, folder, convert.stem(path))
+        _quantized_files.add(source, target)
+        return reported(str(target), report)

@@ -1,5 +1,7 @@
 """The nodes and `--lora`: what is baked in, what stays a patch, and where files go."""
 
+import os
+import time
 from pathlib import Path
 
 import comfy.model_management
@@ -18,6 +20,7 @@ from comfy_nibble.nodes import folders
 from comfy_nibble.nodes.loaders import LoadModel
 from comfy_nibble.nodes.quantize import SOURCE_FOLDERS, QuantizeFile, QuantizeModel, Recipe, SaveModel
 from comfy_nibble.ops import ggml
+from comfy_nibble.quantize.calibration.sums import Calibration, Layer
 from comfy_nibble.tests import fake_gpu, host_models, tiny_models
 from comfy_nibble.tests.host_models import (
     MLP,
@@ -30,7 +33,7 @@ from comfy_nibble.tests.host_models import (
     patched,
     sample,
 )
-from comfy_nibble.tests.quantizing import keys_in, quantize, saved, toy, types_in, values_in
+from comfy_nibble.tests.quantizing import keys_in, noise, quantize, saved, toy, types_in, values_in
 from comfy_nibble.tests.tiny_models import load_dense, relative_error
 
 as_in_a_node = host_models.as_in_a_node
@@ -202,9 +205,93 @@ def test_a_prefix_cannot_leave_comfyuis_folders(base, flux, prefix):
 def test_a_quantized_file_is_numbered_and_listed(base, folder):
     saved(base / "models" / folder / "sub" / "toy.sft", toy())
     [source] = QuantizeFile.define_schema().inputs[0].options
-    names = [Path(QuantizeFile.execute(source, "Q8_0")[0]).name for _ in range(2)]
+    recipes = None, Recipe.execute(0, "qkv = Q4_0")[0]
+    names = [Path(QuantizeFile.execute(source, "Q8_0", recipe)[0]).name for recipe in recipes]
     assert names == ["toy-Q8_0_00001_.gguf", "toy-Q8_0_00002_.gguf"]
     assert set(names) < set(folders.names(folder))
+
+
+def outputs_in(base):
+    return sorted(path.name for path in (base / "output").rglob("*.*"))
+
+
+@pytest.mark.parametrize("preset", ["Q8_0", "fp8_e4m3"])
+def test_a_file_is_quantized_again_only_if_its_content_has_changed(base, preset):
+    path = saved(base / "models" / "diffusion_models" / "toy.sft", toy())
+    first, again = (QuantizeFile.execute("diffusion_models/toy.sft", preset) for _ in range(2))
+    assert first[0] == again[0] and "nothing new was written" in again.ui.value and len(outputs_in(base)) == 1
+    status = path.stat()
+    os.replace(saved(base / "other.sft", toy(seed=9)), path)
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert QuantizeFile.execute("diffusion_models/toy.sft", preset)[0] != first[0]
+
+
+@pytest.mark.parametrize("loader", LOADERS)
+def test_a_model_is_saved_once_for_each_set_of_weights_and_settings(flux, loader):
+    def save(share, strength=1.0, rules=""):
+        model = patched(LOADERS[loader](flux), weak_lora(share), strength=strength)
+        return SaveModel.execute(model, "Q8_0", "a", Recipe.execute(0, rules)[0])[0]
+
+    paths = [save(0.3), save(0.31), save(0.3, strength=0.9), save(0.3, rules="img_mlp.0 = Q6_K")]
+    assert len(set(paths)) == 4 and save(0.3) == paths[0]
+
+
+def test_a_model_that_was_edited_in_memory_is_saved_anew(flux):
+    model = LOADERS["comfyui"](flux)
+    first = SaveModel.execute(model, "Q8_0", "a")[0]
+    model.model.get_submodule(MLP).bias.data[0] += 1
+    assert SaveModel.execute(model, "Q8_0", "a")[0] != first
+
+
+def test_another_calibration_of_the_same_name_gives_another_file(base):
+    saved(base / "models" / "diffusion_models" / "toy.sft", toy())
+
+    def save(seed):
+        sums = {"in_sum2": noise(256, seed=seed).float().square(), "counts": torch.ones(1)}
+        layers = {name: Layer(sums) for name, weight in toy().items() if weight.shape[1:] == (256,)}
+        return QuantizeFile.execute("diffusion_models/toy.sft", "Q4_0", calibration=Calibration("c", layers))[0]
+
+    assert save(1) != save(2) and save(1).endswith("00001_.gguf")
+
+
+SPOILERS = {
+    "cut": lambda path: os.truncate(path, path.stat().st_size - 9000),
+    "edited": lambda path: path.write_bytes(path.read_bytes()[:-9000] + b"\1" * 9000),
+    "hidden": lambda path: (path.parents[2] / "models" / "diffusion_models" / path.name).write_bytes(b"another model"),
+}
+
+
+@pytest.mark.parametrize("spoil", SPOILERS)
+def test_a_spoiled_output_is_neither_reused_nor_replaced(base, spoil):
+    saved(base / "models" / "diffusion_models" / "toy.sft", toy())
+    first = Path(QuantizeFile.execute("diffusion_models/toy.sft", "Q8_0")[0])
+    sound = first.read_bytes()
+    time.sleep(0.02)  # a tick of the file system's clock
+    SPOILERS[spoil](first)
+    second = Path(QuantizeFile.execute("diffusion_models/toy.sft", "Q8_0")[0])
+    assert first.exists() and second != first and second.read_bytes() == sound
+
+
+def test_a_file_that_was_moved_to_models_is_found_and_its_name_is_not_taken(base, flux):
+    first = Path(SaveModel.execute(load_model(flux), "Q8_0", "sub/a")[0])
+    (flux.parent / "sub").mkdir()
+    moved = first.rename(flux.parent / "sub" / first.name)
+    assert Path(SaveModel.execute(load_model(flux), "Q8_0", "sub/a")[0]) == moved
+    second = Path(SaveModel.execute(patched(load_model(flux), PLAIN), "Q8_0", "sub/a")[0])
+    assert folders.path("diffusion_models", f"sub/{second.name}") == second != first
+
+
+def test_a_file_is_named_for_the_type_that_it_holds(base, flux):
+    coarse = quantize(flux, "Q4_0")[0]
+    output = SaveModel.execute(load_model(coarse), "Q8_0", "a")
+    assert Path(output[0]).name == "a-Q4_0_00001_.gguf" and "to Q4_0" in output.ui.value
+    assert "Q8_0" not in types_in(output[0]).values()
+
+
+def test_the_cache_goes_where_the_model_paths_say(base, flux, monkeypatch):
+    monkeypatch.setitem(folder_paths.folder_names_and_paths, "nibble_cache", ([str(base / "fast")], set()))
+    LoadModel.execute(flux.name, "Q8_0")
+    assert len(list((base / "fast").rglob("flux-*"))) == 1 and not (base / "models" / "nibble_cache").exists()
 
 
 def test_each_node_shows_progress_and_can_be_cancelled(base, flux, monkeypatch):
