@@ -80,8 +80,8 @@ def _configured(host: Path, configs: list[Path]) -> list[str]:
     """The folders that these files name for the cache. ComfyUI's own code reads them, and needs no torch for it."""
     sys.path.insert(0, str(host))
     import folder_paths
-    import yaml
-    from utils.extra_config import load_extra_path_config
+    import yaml  # type: ignore[import-untyped]
+    from utils.extra_config import load_extra_path_config  # type: ignore[import-not-found]
 
     for config in configs:
         try:

@@ -1,7 +1,6 @@
 """A source's sha256, worked out beside the other work. Imports no torch, so a command can start it first."""
 
 import hashlib
-import mmap
 import os
 import threading
 import weakref
@@ -12,11 +11,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from comfy_nibble.loaders.stamps import stamp
+from comfy_nibble.ops.watching import WatchedFile
 
 if TYPE_CHECKING:
-    from comfy_nibble.loaders.stored import MappedFile, ModelFile
+    from comfy_nibble.loaders.stored import ModelFile
 
-_PIECE = 1 << 27  # large, since the thread must win the interpreter's lock back after each
+_PIECE = 1 << 24  # large, since the thread must win the interpreter's lock back after each
 _FAT_TICK = 10**7  # ns. FAT and exFAT count in these, and keep no time of change
 _SAMPLES, _SAMPLE_BYTES = 256, 4096
 _running: weakref.WeakValueDictionary[tuple[int, ...], Future[str]] = weakref.WeakValueDictionary()
@@ -40,13 +40,10 @@ def _sampled(path: Path, size: int) -> int:
 
 def begin(path: Path) -> Future[str]:
     """Of the file that has this name now. To name weights that are already mapped, use `begin_mapped`."""
-    with open(path, "rb") as file:
-        return _begin(file.fileno())
-
-
-def begin_mapped(part: "MappedFile") -> Future[str]:
-    """Of the file that was mapped, whichever file has its name by now."""
-    return _begin(_descriptor(part))
+    file = path.open("rb", buffering=0)
+    watched = WatchedFile(path, file)
+    weakref.finalize(watched, file.close)
+    return begin_mapped(watched)
 
 
 def of_model(file: "ModelFile", waiting: Callable[[], object]) -> str:
@@ -57,37 +54,39 @@ def of_model(file: "ModelFile", waiting: Callable[[], object]) -> str:
     return sha256
 
 
-def is_at_its_path(part: "MappedFile") -> bool:
+def is_at_its_path(part: WatchedFile) -> bool:
     """Not if the mapped file was removed, or another was renamed over it."""
     try:
-        return os.path.samestat(os.fstat(_descriptor(part)), os.stat(part.path))
+        return os.path.samestat(_status(part), os.stat(part.path))
     except FileNotFoundError:
         return False
 
 
-def _descriptor(part: "MappedFile") -> int:
-    return part._file.fileno()
+def _status(file: WatchedFile) -> os.stat_result:
+    return os.fstat(file._file.fileno())
 
 
-def _begin(descriptor: int) -> Future[str]:
-    """The work is shared by all who ask for the same file, and stops when the last of them drops the result."""
-    status = os.fstat(descriptor)
+def begin_mapped(file: WatchedFile) -> Future[str]:
+    """Of the file that was opened, whichever file has its name by now.
+
+    The work is shared by all who ask for the same file, and stops when the last of them drops the result.
+    """
+    status = _status(file)
     key = status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
     if (digest := _running.get(key)) is None:
         digest = _running[key] = Future()
-        threading.Thread(target=_hash, args=(os.dup(descriptor), weakref.ref(digest)), daemon=True).start()
+        threading.Thread(target=_hash, args=(file, weakref.ref(digest)), daemon=True).start()
     return digest
 
 
-def _hash(descriptor: int, wanted: Callable[[], Future[str] | None]) -> None:
+def _hash(file: WatchedFile, wanted: Callable[[], Future[str] | None]) -> None:
+    """It reads, and maps nothing: a mapped page that is cut off the file meanwhile would kill the process."""
     try:
         total = hashlib.sha256()
-        with open(descriptor, "rb", buffering=0) as file:
-            at = 0
-            while wanted() and (size := min(_PIECE, os.fstat(file.fileno()).st_size - at)) > 0:
-                with mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ, offset=at) as piece:
-                    total.update(piece)
-                at += size
+        at = 0
+        while wanted() and (piece := file.sample(at, _PIECE)):
+            total.update(piece)
+            at += len(piece)
         if digest := wanted():
             digest.set_result(total.hexdigest())
     except (OSError, ValueError) as error:

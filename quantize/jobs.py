@@ -10,7 +10,7 @@ from torch import Tensor
 
 from comfy_nibble.errors import ModelFileError
 from comfy_nibble.loaders import files
-from comfy_nibble.ops import ggml
+from comfy_nibble.ops import ggml, watching, weights
 from comfy_nibble.quantize import convert, digests, families, store
 from comfy_nibble.quantize.encoding import Progress
 from comfy_nibble.quantize.plans import Plan, Step
@@ -67,10 +67,11 @@ def of(plan: Plan, cache_root: Path, progress: Progress) -> Job:
         weight = step.weight
         facts = weight.name, weight.shape, weight.type, step.type, step.hessian and step.hessian.samples
         total.update(ascii(facts).encode())
-        for tensor in _inputs(step, source.is_live):
-            total.update(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
-            total.update(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
-    source.require_unchanged()
+        with watching.in_use():
+            source.require_unchanged()
+            for tensor in _inputs(step, source.is_live):
+                total.update(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
+                total.update(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
     return Job(plan, total.hexdigest(), cache_root / store.LAYOUT / store.OUTPUTS, progress)
 
 
@@ -83,6 +84,7 @@ def _inputs(step: Step, is_live: bool) -> Iterator[Tensor]:
         yield step.hessian.sketch
     weight = step.weight
     if is_live or weight.patch:
+        weights.require_unchanged((weight.stored or {}).values())
         tensors = weight.stored.values() if weight.stored and not weight.patch else [weight.values()]
         for tensor in tensors:
             yield ggml.blocks(tensor) if ggml.is_ggml(tensor) else tensor

@@ -61,6 +61,13 @@ def test_a_source_that_is_renamed_over_poisons_no_entry(tmp_path, paths, root, m
         assert keys_in(entry)["nibble.source.sha256"] == hashlib.sha256(source.read_bytes()).hexdigest()
 
 
+def test_a_source_that_is_cut_while_it_is_hashed_is_an_error(paths):
+    file = files.open_model_file(paths["a"])
+    os.truncate(paths["a"], 9000)
+    with pytest.raises(NibbleError, match="changed on disk"):
+        digests.of_model(file, lambda: None)
+
+
 def test_the_memo_of_a_source_has_the_form_that_earlier_releases_wrote(paths, root):
     def key(value):
         return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
