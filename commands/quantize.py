@@ -74,12 +74,13 @@ def run(args: argparse.Namespace) -> None:
     stem, suffix = convert.stem(args.source), convert.suffix(preset)
     target = _target(args, f"{stem}-{preset.name}{suffix}")
     container, source = convert.container_for(target, preset), sources.of_file(file)
-    if args.lora or (source.family.foreign and comfyui.is_available(args.comfyui)):
+    if args.lora or comfyui.is_available(args.comfyui):
         comfyui.make_importable(args.comfyui)
-        from comfy_nibble.quantize import live
+        from comfy_nibble.quantize import built_model, live
 
-        source = sources.of_file(file)
-        source = live.with_loras(source, args.lora) if args.lora else source
+        source = built_model.examined(source)
+        if args.lora:
+            source = built_model.examined(live.with_loras(source, args.lora))  # a LoRA may resize a layer
     if not args.dry_run:  # before the planning, which can take a minute
         convert.check_target(source, target, args.overwrite)
     plan = tuning.make(

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 import filelock
 
-from comfy_nibble.errors import ModelFileError
+from comfy_nibble.errors import ModelFileError, NibbleError
 from comfy_nibble.loaders import files
 from comfy_nibble.loaders.stored import ModelFile
-from comfy_nibble.quantize import convert, digests, disk, families, plans, presets, sources, store
+from comfy_nibble.quantize import built_model, convert, digests, disk, families, plans, presets, sources, store
 from comfy_nibble.quantize.encoding import Progress
 from comfy_nibble.quantize.presets import FLOATS, Preset
 
@@ -21,6 +21,9 @@ if TYPE_CHECKING:
     ConcretePath = Path
 else:
     ConcretePath = type(Path())  # before Python 3.12, Path itself cannot be subclassed
+
+
+_AS_SMALL = 1.05  # of the size that today's recipe gives
 
 
 class HeldPath(ConcretePath):
@@ -32,7 +35,7 @@ def quantized(path: Path, preset_name: str, root: Path, progress: Progress = lam
     preset, folder = presets.preset_named(preset_name), root / store.LAYOUT
     store.limit()  # a bad setting is refused before any work
     known = store.read_record(_memo(folder, path))
-    if _is_current(known) and (entry := _held(folder, _key(known, preset))):
+    if _is_current(known) and (entry := _hit(folder, known, preset)):
         return entry
     before = files.cache_key(path)
     file = files.open_model_file(path)
@@ -52,8 +55,13 @@ def quantized(path: Path, preset_name: str, root: Path, progress: Progress = lam
         if is_in_place():
             store.try_to_write_record(_memo(folder, path), known)
     key = _key(known, preset)
-    if entry := _held(folder, key):  # it was made from a copy. A read-only cache serves it too
+    if entry := _hit(folder, known, preset):  # it was made from a copy. A read-only cache serves it too
         return entry
+    for earlier in (_key(known, preset, version) for version in families.EARLIER_RECIPE_VERSIONS):
+        if (entry := _held(folder, earlier)) and _is_as_good(entry, plan):
+            if is_in_place():
+                store.try_to_write_record(_memo(folder, path), known | {key: earlier})
+            return entry
     with _turn(folder, waiting):
         if entry := _held(folder, key):  # another process made it meanwhile
             return entry
@@ -68,7 +76,7 @@ def quantized(path: Path, preset_name: str, root: Path, progress: Progress = lam
 
 
 def _worthwhile(file: ModelFile, preset: Preset) -> plans.Plan | None:
-    source = sources.of_file(file)
+    source = built_model.examined(sources.of_file(file))
     try:
         plan = plans.on_load(source, preset)
     except plans.NothingToQuantizeError:
@@ -82,8 +90,27 @@ def _memo(folder: Path, source: Path) -> Path:
     return folder / store.SOURCES / f"{store.key_of(str(source.absolute()))}.json"
 
 
-def _key(known: dict[str, Any], preset: Preset) -> str:
-    versions = families.RECIPE_VERSION, convert.FORMAT_VERSION
+def _hit(folder: Path, known: dict[str, Any], preset: Preset) -> Path | None:
+    """The source's memo may name an earlier recipe's entry that stands for this one's."""
+    key = _key(known, preset)
+    return _held(folder, key) or _held(folder, str(known.get(key)))
+
+
+def _is_as_good(entry: Path, plan: plans.Plan) -> bool:
+    """An earlier recipe's entry keeps a workflow's pictures, so it serves unless it is too large or does not load."""
+    size = sum(tensor.size for tensor in files.open_model_file(entry).tensors.values())
+    if size > _AS_SMALL * plan.size:
+        return False
+    try:
+        if plan.source.check_output:
+            plan.source.check_output(entry)
+    except NibbleError:
+        return False
+    return True
+
+
+def _key(known: dict[str, Any], preset: Preset, recipe_version: int | None = None) -> str:
+    versions = recipe_version or families.RECIPE_VERSION, convert.FORMAT_VERSION
     return store.key_of([known["sha256"], known["config"], preset.name, *versions])
 
 

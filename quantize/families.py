@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 # Raise this with any change, here or in the presets, plans or encoders, that alters an output: it keys the cache.
 RECIPE_VERSION = 3
+EARLIER_RECIPE_VERSIONS = (2,)  # released ones, whose cache entries may still serve
 
 IN_A_BLOCK = re.compile(r"(^|\.)\d+\.([^.]+\.)*[^.\d][^.]*\.(\d+\.)*weight$|(blocks?|layers?)[._]?\d+\.")
 # For a model without numbered blocks. In the others, all that is outside the blocks is an input or output layer.

@@ -10,7 +10,7 @@ import torch
 
 from comfy_nibble.errors import NibbleError
 from comfy_nibble.loaders.files import open_model_file
-from comfy_nibble.quantize import convert, live, plans, presets, recipes, sources, tuning
+from comfy_nibble.quantize import cache, convert, families, live, plans, presets, recipes, sources, tuning
 from comfy_nibble.tests import all_families, gguf_files, host_models, tiny_models
 from comfy_nibble.tests.quantizing import DOWN, QKV, keys_in, noise, plan_for, quantize, saved, toy, types_in, values_in
 from comfy_nibble.tests.tiny_models import relative_error
@@ -221,3 +221,18 @@ def test_a_source_with_a_part_that_we_would_not_apply_is_refused(tmp_path):
 def test_a_file_that_no_node_would_load_is_not_written(tmp_path, name, preset, node):
     with pytest.raises(NibbleError, match=f"no node loads one as {preset}.*{node}"):
         quantize(saved(tmp_path / "a.sft", {name: noise(256, 256)}), preset)
+
+
+# ---- The cache of an earlier recipe
+
+
+@pytest.mark.parametrize(("rules", "serves"), [("", True), ("qkv = keep", False)])
+def test_an_earlier_recipes_entry_serves_unless_its_plan_was_too_large(tmp_path, monkeypatch, rules, serves):
+    path, root = saved(tmp_path / "a.sft", toy()), tmp_path / "cache"
+    with monkeypatch.context() as earlier:
+        earlier.setattr(families, "RECIPE_VERSION", 2)
+        earlier.setattr(plans, "on_load", lambda source, preset: plans.make(source, preset, recipes.parse(rules)))
+        old = cache.quantized(path, "Q4_0", root)
+    assert (cache.quantized(path, "Q4_0", root) == old) == serves
+    monkeypatch.delattr(plans, "on_load")  # the second time, nothing is planned
+    assert (cache.quantized(path, "Q4_0", root) == old) == serves
