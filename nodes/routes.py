@@ -43,7 +43,7 @@ async def _summary(request: web.Request) -> web.Response:
     try:
         inputs = {name: str(value) for name, value in (await request.json()).items()}
         int(float(inputs.get("target_size_gb", 0)) * 1e9)
-    except (ValueError, OverflowError, AttributeError) as error:
+    except (ValueError, OverflowError, AttributeError, RecursionError) as error:
         raise web.HTTPBadRequest(text="Send a node's input values as one JSON object.") from error
     try:
         return web.json_response({"text": "\n".join(await asyncio.to_thread(summary, inputs))})

@@ -42,7 +42,7 @@ class Line:
     def __iter__(self) -> Iterator[Any]:
         """Ends when the other side goes, falls silent, or sends anything else."""
         try:
-            with contextlib.suppress(ValueError), self.reader:
+            with contextlib.suppress(ValueError, RecursionError), self.reader:
                 while True:
                     if (message := json.loads(self.reader.readline(LONGEST))) is not None:
                         yield message

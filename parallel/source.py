@@ -114,7 +114,7 @@ def load(source: Source, disable_dynamic: bool = False) -> Any:
 
 
 def _digest(path: Path, waiting: Callable[[], object] = lambda: None) -> str:
-    return digests.finish([digests.begin(part.path) for part in open_model_file(path).parts], waiting)
+    return digests.of_model(open_model_file(path), waiting)
 
 
 def as_json(source: Source, for_other_machines: bool, waiting: Callable[[], object]) -> dict[str, Any]:

@@ -66,7 +66,8 @@ def write(
     blank = _metadata(plan, "0" * 64)
     headers = sum(map(len, blank.values())) + 1024 * len(plan.steps)
     with disk.publishing(target, plan.size + plan.size // 200 + headers, overwrite) as file:
-        hashing = [digests.begin(part.path) for part in source.file.parts] if source.file and not sha256 else []
+        unhashed = source.file.parts if source.file and not sha256 else ()
+        hashing = [digests.begin_mapped(part) for part in unhashed]
         share = baking.require_kept(plan, encoder.tick)
         with kind(file, plan, blank) as writer:
             for step in plan.steps:

@@ -101,7 +101,7 @@ def _cause(plan: Plan, step: Step) -> str:
     if weight.inner is None:
         return "the checkpoint's other models"
     if weight.role is not Role.LINEAR:
-        return weight.role.value
+        return str(weight.role.value)
     return "small matrices" if weight.numel < SMALL else "input, output and other delicate or odd-sized layers"
 
 
