@@ -18,7 +18,7 @@ elif __name__ == "comfy_nibble":
 
 
 def comfy_entrypoint() -> Any:
-    from comfy_nibble.ops.hooks import require_host
+    from comfy_nibble.ops.host.contract import require_host
 
     require_host()
     from comfy_nibble.nodes import Extension

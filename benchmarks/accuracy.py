@@ -16,10 +16,10 @@ from torch import Tensor
 
 from comfy_nibble.benchmarks.targets import at_most
 from comfy_nibble.commands import comfyui
+from comfy_nibble.commands.layer_bench.contestants import noise
 from comfy_nibble.kernels import routes
 from comfy_nibble.kernels.encode import encode
 from comfy_nibble.kernels.formats import FORMATS, Packed
-from comfy_nibble.measure.layers import noise
 from comfy_nibble.ops.compute import wants_fast
 
 Subject = tuple[torch.nn.Module, Callable[[], Tensor]]  # a model, and its output for fixed inputs
@@ -28,7 +28,7 @@ RAISED = r"\.(v|to_v|v_proj|value|wo|fc2|mlp\.2|img_mlp\.2|txt_mlp\.2|\d+\.outpu
 
 
 def pictures() -> Tensor:
-    from comfy_nibble.tests import ddpm
+    from comfy_nibble.tests.support import ddpm
 
     drawn: Tensor = ddpm.draw(ddpm.model(ddpm.state_dict()), count=8, steps=8)
     return drawn.clamp(-1, 1)
@@ -55,7 +55,7 @@ def vit() -> Subject:
 
 
 def ddpm_cifar() -> Subject:
-    from comfy_nibble.tests import ddpm
+    from comfy_nibble.tests.support import ddpm
 
     model, times = ddpm.published(), torch.arange(50, 1000, 120)
     kept = (1 - torch.linspace(1e-4, 0.02, 1000)).cumprod(0)[times].view(-1, 1, 1, 1)
@@ -68,7 +68,7 @@ def demo() -> Subject:
 
     from comfy_nibble.demo import WEIGHTS
     from comfy_nibble.demo import model as toy
-    from comfy_nibble.tests import tiny_models
+    from comfy_nibble.tests.support import tiny_models
 
     patcher, calls = comfy.sd.load_diffusion_model(str(WEIGHTS)), []
     model = patcher.model.diffusion_model

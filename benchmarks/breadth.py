@@ -13,7 +13,7 @@ import torch
 
 from comfy_nibble.benchmarks.targets import at_least
 from comfy_nibble.commands import comfyui
-from comfy_nibble.measure import meters
+from comfy_nibble.kernels import meters
 
 
 class Case(NamedTuple):

@@ -18,14 +18,14 @@ import torch.nn.functional as F
 from comfy.quant_ops import QUANT_ALGOS, QuantizedTensor
 from torch import Tensor
 
-from comfy_nibble.kernels import routes
+from comfy_nibble.commands.layer_bench import contestants, peer
+from comfy_nibble.kernels import meters, routes
 from comfy_nibble.kernels.formats import FORMATS, Packed
 from comfy_nibble.loaders.model import load_model
-from comfy_nibble.measure import layers, meters, peer
 from comfy_nibble.ops.layout import packed, storage_shape
-from comfy_nibble.ops.stored import stored_layers
+from comfy_nibble.ops.modules.packed_layer import stored_layers
 from comfy_nibble.ops.weights import marker_tensor
-from comfy_nibble.tests import tiny_models
+from comfy_nibble.tests.support import tiny_models
 
 DEVICE = meters.default_device()
 # What the published Q4_K_M files store in another type than Q4_K.
@@ -38,7 +38,7 @@ Adapter = Callable[[int, int], dict[str, Tensor]]  # a layer's outputs and colum
 
 
 def _factor(*shape: int) -> Tensor:
-    return (layers.noise(*shape) / 100).half()
+    return (contestants.noise(*shape) / 100).half()
 
 
 def lora(rank: int) -> Adapter:
@@ -84,10 +84,10 @@ def write_model(
     for key, shape in tiny_models.shapes(family, **sizes).items():
         fmt = FORMATS[_type_of(key, shape, preset)]
         if fmt.name == "F32":
-            others[key] = layers.noise(*shape) * 0.02 + (len(shape) == 1 and not key.endswith("bias"))
+            others[key] = contestants.noise(*shape) * 0.02 + (len(shape) == 1 and not key.endswith("bias"))
             writer.add_tensor(key, others[key].numpy())
             continue
-        weight = layers.random_weight(fmt, *storage_shape(fmt, shape), torch.device("cpu"))
+        weight = contestants.random_weight(fmt, *storage_shape(fmt, shape), torch.device("cpu"))
         writer.add_array(f"comfy.gguf.orig_shape.{key}", list(shape))
         writer.add_tensor(key, weight.blocks.numpy(), raw_dtype=gguf.GGMLQuantizationType[fmt.name])
         if fmt.name == "BF16":

@@ -6,14 +6,14 @@ from functools import partial
 import torch
 
 from comfy_nibble.benchmarks.targets import at_least
-from comfy_nibble.kernels import routes
+from comfy_nibble.commands.layer_bench import contestants, peer
+from comfy_nibble.kernels import meters, routes
 from comfy_nibble.kernels.encode import ENCODABLE
 from comfy_nibble.kernels.formats import FORMATS, PLAIN
-from comfy_nibble.measure import layers, meters, peer
 
 
 def report(name: str, dtype: torch.dtype, device: torch.device) -> None:
-    weight = layers.random_weight(FORMATS[name], 3072, 12288, device)
+    weight = contestants.random_weight(FORMATS[name], 3072, 12288, device)
     dense, goal = routes.decode(weight, dtype), 15 if name == "Q4_K" else 4
     decoders: dict[str, peer.Decoder] = {
         "best": peer.decode,

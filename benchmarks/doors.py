@@ -27,12 +27,12 @@ from comfy_nibble.benchmarks import contest, text
 from comfy_nibble.benchmarks.load import cost
 from comfy_nibble.benchmarks.targets import at_most
 from comfy_nibble.commands.comfyui import PACK
+from comfy_nibble.kernels import meters
 from comfy_nibble.loaders.model import load_model
-from comfy_nibble.measure import meters
-from comfy_nibble.quantize import store
-from comfy_nibble.quantize.calibration import files as calibration_files
+from comfy_nibble.quantize import cache_folder
+from comfy_nibble.quantize.calibration import imatrix as calibration_files
 from comfy_nibble.quantize.calibration.sampling import Run, calibrate
-from comfy_nibble.tests import server, small_pipeline, tiny_models, workflows
+from comfy_nibble.tests.support import server, small_pipeline, tiny_models, workflows
 
 FLOOR = 0.005, 10e6  # the clock and the allocator are too coarse for smaller times and amounts of memory
 STEPS = 20
@@ -54,7 +54,7 @@ gc.freeze()  # or a full collection would add a third of a second to some row, a
 
 @PromptServer.instance.routes.get("/trim")
 async def trim(_):
-    from comfy_nibble.measure.meters import trim_heap
+    from comfy_nibble.kernels.meters import trim_heap
     gc.collect()
     return web.json_response(trim_heap())
 
@@ -194,7 +194,10 @@ def in_server(call: Any, base: Path, name: str) -> Rows:
     yield "load a ControlNet", queued(node("NibbleLoadControlNet", control_net_name=bf16))
     yield "load a VAE (one size)", queued(node("NibbleLoadVAE", vae_name="vae.safetensors"))
     yield "load a T5-XXL (one size)", queued(node("NibbleLoadTextEncoder", name1="t5.gguf", type="sd3"))
-    on_load, empty_cache = load(model_name=bf16, quantize="Q4_K_M"), partial(shutil.rmtree, models / store.FOLDER, True)
+    on_load, empty_cache = (
+        load(model_name=bf16, quantize="Q4_K_M"),
+        partial(shutil.rmtree, models / cache_folder.FOLDER, True),
+    )
     yield "quantize on load, miss", queued(on_load, prepare=empty_cache)
     yield "quantize on load, hit", queued(load(**on_load["inputs"], compute="exact"), on_load)
     for preset in ("Q4_K_M", "int8"):

@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from comfy_nibble.kernels.encode import ENCODABLE, encode
-from comfy_nibble.tests import libggml
+from comfy_nibble.tests.support import libggml
 
 MODELS = {
     "flan-t5": ("google/flan-t5-base", "model.safetensors"),

@@ -9,11 +9,11 @@ from pathlib import Path
 import torch
 
 from comfy_nibble.benchmarks.targets import at_most
+from comfy_nibble.commands.layer_bench.contestants import noise
+from comfy_nibble.kernels import meters
 from comfy_nibble.kernels.encode import ENCODABLE, encode, hessian
 from comfy_nibble.kernels.encode.feedback import encode_with_feedback
-from comfy_nibble.measure import meters
-from comfy_nibble.measure.layers import noise
-from comfy_nibble.quantize.calibration import files
+from comfy_nibble.quantize.calibration import imatrix
 from comfy_nibble.quantize.calibration.recorder import Recorder
 from comfy_nibble.quantize.calibration.sums import Calibration, Layer
 
@@ -38,7 +38,7 @@ def recorded(columns: int) -> Layer:
 
 def saved_bytes(layer: Layer) -> int:
     with tempfile.TemporaryDirectory() as folder:
-        files.save(Calibration("", {"weight": layer}), path := Path(folder, "layer.gguf"))
+        imatrix.save(Calibration("", {"weight": layer}), path := Path(folder, "layer.gguf"))
         return path.stat().st_size
 
 

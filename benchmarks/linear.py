@@ -9,14 +9,15 @@ import torch
 
 from comfy_nibble.benchmarks.targets import at_least, at_most
 from comfy_nibble.commands import comfyui
+from comfy_nibble.commands.layer_bench import contestants
+from comfy_nibble.kernels import meters
 from comfy_nibble.kernels.formats import FORMATS
-from comfy_nibble.measure import layers, meters
 
 
 def overhead(device: torch.device) -> None:
     """On a layer so small that nearly all of its time is Python's."""
     from comfy_nibble.loaders.model import load_model
-    from comfy_nibble.tests import gguf_files, tiny_models
+    from comfy_nibble.tests.support import gguf_files, tiny_models
 
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, torch.inference_mode():
         path = Path(folder, "flux.gguf")
@@ -43,11 +44,11 @@ def main() -> None:
     meters.warm_heap()
     print(meters.describe(device))
     for name in options.types or FORMATS:
-        weight = layers.random_weight(FORMATS[name], 3072, 12288, device)
+        weight = contestants.random_weight(FORMATS[name], 3072, 12288, device)
         for dtype in options.dtypes:
             for tokens in options.tokens:
-                r = layers.compare(weight, tokens, getattr(torch, dtype), 3 if tokens > 1000 else 5)
-                dense, peer, exact, fast = (r[route].seconds for route in ("dense", layers.PEER, "exact", "fast"))
+                r = contestants.compare(weight, tokens, getattr(torch, dtype), 3 if tokens > 1000 else 5)
+                dense, peer, exact, fast = (r[route].seconds for route in ("dense", contestants.PEER, "exact", "fast"))
                 on_cpu = device.type == "cpu"
                 print(
                     f"{name} {dtype:8} {tokens:4} tokens:"

@@ -17,11 +17,10 @@ import torch
 
 from comfy_nibble.benchmarks.targets import at_most
 from comfy_nibble.errors import ModelFileError
-from comfy_nibble.loaders import checks, gguf_file, safetensors_file, stored
-from comfy_nibble.loaders.files import open_model_file
+from comfy_nibble.kernels import meters
+from comfy_nibble.loaders.files import damage, gguf_file, model_file, open_model_file, safetensors_file
 from comfy_nibble.loaders.model import load_model
-from comfy_nibble.measure import meters
-from comfy_nibble.tests import bad_files, raw_gguf, tiny_models
+from comfy_nibble.tests.support import bad_files, raw_gguf, tiny_models
 
 TOKENS = 250_000
 
@@ -100,7 +99,7 @@ def large_model(path: Path) -> None:
             f"{size / 1e9:.2f} GB Q4_K Flux to a MODEL, {label}: {at_most(seconds, 1, ' s')}, "
             f"private memory {at_most(100 * memory / size, 5, '% of the file')}"
         )
-    scan = min(cost(partial(checks.non_finite, open_model_file(path))) for _ in range(2))
+    scan = min(cost(partial(damage.non_finite, open_model_file(path))) for _ in range(2))
     print(f"Searching it for non-finite scales, from the page cache: {scan[0]:.2f} s")
 
 
@@ -108,8 +107,8 @@ def largest_headers() -> dict[str, bytes]:
     """The most work that the limits allow. Neither file is a model."""
     count = gguf_file.MAX_STRINGS
     strings = struct.pack("<IIQ", raw_gguf.ARRAY, raw_gguf.STRING, count) + bytes(8 * count)
-    rows = b"".join(raw_gguf.text(f"t{n}") + struct.pack("<IQIQ", 1, 0, 0, 0) for n in range(stored.MAX_ENTRIES))
-    start = b"GGUF" + struct.pack("<IQQ", 3, stored.MAX_ENTRIES, 1)
+    rows = b"".join(raw_gguf.text(f"t{n}") + struct.pack("<IQIQ", 1, 0, 0, 0) for n in range(model_file.MAX_ENTRIES))
+    start = b"GGUF" + struct.pack("<IQQ", 3, model_file.MAX_ENTRIES, 1)
     values = json.dumps({"w": [{}] * (safetensors_file.MAX_JSON_VALUES // 2 - 2)}).encode()
     return {
         "largest_header.gguf": start + raw_gguf.text("k") + strings + rows,

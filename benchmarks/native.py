@@ -13,9 +13,9 @@ import safetensors.torch
 import torch
 
 from comfy_nibble.benchmarks.targets import at_most
+from comfy_nibble.kernels import meters
 from comfy_nibble.loaders.model import load_model
-from comfy_nibble.measure import meters
-from comfy_nibble.tests import host_models, tiny_models
+from comfy_nibble.tests.support import host_models, tiny_models
 
 DEVICE = comfy.model_management.get_torch_device()
 ON_CPU = DEVICE.type == "cpu"

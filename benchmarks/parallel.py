@@ -20,14 +20,14 @@ import torch
 import torch.distributed as dist
 
 from comfy_nibble.benchmarks.targets import at_least, at_most
+from comfy_nibble.kernels import meters
 from comfy_nibble.loaders.model import load_model
-from comfy_nibble.measure import meters
-from comfy_nibble.ops.stored import stored_layers
+from comfy_nibble.ops.modules.packed_layer import stored_layers
 from comfy_nibble.parallel import devices as device_lists
 from comfy_nibble.parallel import group, pool, steps
 from comfy_nibble.parallel.model import KEY, parallel
 from comfy_nibble.parallel.worker import WORKER
-from comfy_nibble.tests import gguf_files, tiny_models
+from comfy_nibble.tests.support import gguf_files, tiny_models
 
 SIZES = {"flux": {"hidden": 1024, "depth": 1, "single": 2}, "wan": {"hidden": 1024, "depth": 3}}
 

@@ -21,12 +21,12 @@ from comfy_nibble.benchmarks.targets import at_least, at_most
 from comfy_nibble.commands import comfyui
 from comfy_nibble.kernels.encode import ENCODABLE, encode
 from comfy_nibble.kernels.encode.search import EFFORTS
-from comfy_nibble.loaders import kinds
-from comfy_nibble.measure import plot
+from comfy_nibble.loaders.files import kinds
+from comfy_nibble.nodes.charts import line_chart
 from comfy_nibble.ops import ggml
 from comfy_nibble.ops.compute import wants_fast
 from comfy_nibble.quantize import families, presets, sources, tuning
-from comfy_nibble.quantize.calibration import files
+from comfy_nibble.quantize.calibration import imatrix
 from comfy_nibble.quantize.calibration.probes import Prober
 from comfy_nibble.quantize.calibration.recorder import Recorder
 from comfy_nibble.quantize.calibration.sums import Calibration, Layer
@@ -76,7 +76,7 @@ def flan_t5() -> Subject:
 def vit() -> Subject:
     from transformers import ViTModel
 
-    from comfy_nibble.tests import ddpm
+    from comfy_nibble.tests.support import ddpm
 
     drawn = ddpm.draw(ddpm.model(ddpm.state_dict()), count=38, steps=8).clamp(-1, 1)
     images = torch.nn.functional.interpolate(drawn, 224, mode="bicubic")
@@ -118,7 +118,7 @@ def demo() -> Subject:
 
 def ddpm_cifar() -> Subject:
     from comfy_nibble.quantize.calibration.runs import Run
-    from comfy_nibble.tests import ddpm
+    from comfy_nibble.tests.support import ddpm
 
     def run(count: int, seed: int, steps: int) -> Run:
         return Run([[torch.zeros(1, 1, 1), {}]], {"samples": torch.zeros(count, 3, 32, 32)}, seed, steps)
@@ -131,7 +131,7 @@ SUBJECTS = {f.__name__: f for f in (demo, ddpm_cifar, flan_t5, vit)}
 
 def without_feedback(plan: Plan, ours: bool, shuffle: int = 0) -> Weights:
     """A `shuffle` encodes the columns in another order: the same model and method, with other luck in the rounding."""
-    from comfy_nibble.tests import libggml
+    from comfy_nibble.tests.support import libggml
 
     found, generator = Weights(), torch.Generator().manual_seed(shuffle)
     for step in plan.steps:
@@ -180,9 +180,9 @@ class Trial:
         self.source = sources.Source(name, weights, family, kinds.DIFFUSION_MODEL)
         self.expected = self.subject.output()
         saved = cache and cache / f"{name}.gguf"
-        self.calibration = files.load(saved) if saved and saved.exists() else self.subject.calibrate()
+        self.calibration = imatrix.load(saved) if saved and saved.exists() else self.subject.calibrate()
         if saved and not saved.exists():
-            files.save(self.calibration, saved)
+            imatrix.save(self.calibration, saved)
         plain = {k: Layer({s: v.sums[s] for s in ("in_sum2", "counts")}) for k, v in self.calibration.layers.items()}
         self.imatrix = Calibration("imatrix", plain)
 
@@ -234,7 +234,7 @@ def luck(trial: Trial, preset: str, shuffles: int) -> None:
 
 def curves(trial: Trial, picture: Path) -> None:
     """Size against error. The size counts only the matrices that presets quantize, which are most of a large model."""
-    series, notes = dict[str, list[plot.Point]](), {}
+    series, notes = dict[str, list[line_chart.Point]](), {}
     for preset in PLOTTED:
         plain = trial.plan(preset)
         steps = [step for step in plain.steps if step.type in EFFORTS]
@@ -252,7 +252,7 @@ def curves(trial: Trial, picture: Path) -> None:
             series.setdefault(label, []).append((bits, 100 * error))
         notes[series["libggml"][-1]] = preset
     title = f"Size against error: {trial.source.name}"
-    plot.lines(title, "bits a weight", "output error (relative RMS), %", series, True, notes).save(picture)
+    line_chart.lines(title, "bits a weight", "output error (relative RMS), %", series, True, notes).save(picture)
 
 
 def sweep(trial: Trial) -> None:

@@ -24,7 +24,7 @@ from comfy_nibble.benchmarks.targets import at_least, at_most
 from comfy_nibble.commands.comfyui import PACK
 from comfy_nibble.loaders.files import open_model_file
 from comfy_nibble.quantize import plans, presets, sources
-from comfy_nibble.tests import libggml
+from comfy_nibble.tests.support import libggml
 
 PRESET, WIDTH, BLOCKS = "Q4_K_M", 3072, 2  # 4.1 GB
 DOUBLE = {"mod.lin": (6, 1), "attn.qkv": (3, 1), "attn.proj": (1, 1), "mlp.0": (4, 1), "mlp.2": (1, 4)}

@@ -46,7 +46,7 @@ def seconds_added_to_start() -> float:
 
 def first_run_less_second(path: Path) -> float:
     from comfy_nibble.loaders.model import load_model
-    from comfy_nibble.tests import tiny_models
+    from comfy_nibble.tests.support import tiny_models
 
     def seconds(model: object) -> float:
         start = time.perf_counter()
@@ -64,7 +64,7 @@ def main() -> None:
         with torch.inference_mode():
             print(first_run_less_second(Path(sys.argv[1])))
         return
-    from comfy_nibble.tests import gguf_files, tiny_models
+    from comfy_nibble.tests.support import gguf_files, tiny_models
 
     print(f"added to ComfyUI's start: {at_most(seconds_added_to_start(), 0.2, ' s')}")
 

@@ -12,7 +12,7 @@ import torch
 
 from comfy_nibble.benchmarks.targets import at_least, at_most
 from comfy_nibble.commands import comfyui
-from comfy_nibble.measure import meters
+from comfy_nibble.kernels import meters
 
 DEVICE = meters.default_device()
 ON_CPU = DEVICE.type == "cpu"

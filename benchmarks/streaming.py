@@ -16,10 +16,10 @@ import torch
 
 from comfy_nibble.benchmarks import contest, step
 from comfy_nibble.benchmarks.targets import at_most
+from comfy_nibble.kernels import meters
 from comfy_nibble.loaders.model import load_model
-from comfy_nibble.measure import meters
-from comfy_nibble.ops.stored import is_paged, stored_layers
-from comfy_nibble.tests import fake_gpu, gguf_files, real_gpu, tiny_models
+from comfy_nibble.ops.modules.packed_layer import is_paged, stored_layers
+from comfy_nibble.tests.support import fake_gpu, gguf_files, real_gpu, tiny_models
 
 NARROW_FLUX = {"hidden": 256, "depth": 19, "single": 38}
 

@@ -9,12 +9,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from comfy_nibble.kernels import gpu
+from comfy_nibble.commands.layer_bench import contestants
+from comfy_nibble.kernels import gpu, meters
 from comfy_nibble.kernels.encode import encode
 from comfy_nibble.kernels.formats import FORMATS, Packed
 from comfy_nibble.kernels.gpu import samples
 from comfy_nibble.kernels.gpu.device import GPUS, Gpu, gpu_for
-from comfy_nibble.measure import layers, meters
 
 LAYERS = [(12288, 3072), (3072, 12288), (3072, 3072)]
 TOKENS = [1, 8, 77, 1536, 4608]
@@ -46,7 +46,7 @@ def print_errors() -> None:
         "rotated INT8": lambda t: _by_rows(samples.rotated(t), 127, torch.round),
         "FP8": lambda t: _by_rows(t, 448, lambda scaled: scaled.to(torch.float8_e4m3fn)),
     }
-    x, dense = layers.noise(1152, 3072).split([128, 1024])
+    x, dense = contestants.noise(1152, 3072).split([128, 1024])
     print("Output error as a multiple of the format's own; auto allows 1.05.")
     for name in ("Q3_K", "Q4_0", "Q4_K", "Q5_K", "Q6_K"):
         weight = samples.decoded(Packed(FORMATS[name], encode(dense, FORMATS[name])))
@@ -66,10 +66,10 @@ def main() -> None:
     print("Q4_K against the dense bf16 layer (above 1 is faster). FP8 is its matmul alone, so a ceiling.")
     states = _states(card)
     for outputs, columns in LAYERS:
-        weight = layers.random_weight(FORMATS["Q4_K"], outputs, columns, device)
-        dense = layers.noise(outputs, columns).to(device, torch.bfloat16)
+        weight = contestants.random_weight(FORMATS["Q4_K"], outputs, columns, device)
+        dense = contestants.noise(outputs, columns).to(device, torch.bfloat16)
         for tokens in TOKENS:
-            x = layers.noise(tokens, columns).to(dense)
+            x = contestants.noise(tokens, columns).to(dense)
             runs = {name: partial(_linear, state, x, weight) for name, state in states.items()}
             if torch.version.cuda and torch.cuda.get_device_capability(device) >= (8, 9):
                 x8, dense8 = x.to(torch.float8_e4m3fn), dense.to(torch.float8_e4m3fn)

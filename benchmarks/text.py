@@ -23,12 +23,13 @@ from torch import Tensor
 
 from comfy_nibble.benchmarks.load import cost, private_bytes, write_header
 from comfy_nibble.benchmarks.targets import at_least, at_most
+from comfy_nibble.commands.layer_bench import contestants as one_layer
+from comfy_nibble.commands.layer_bench import peer
+from comfy_nibble.kernels import meters
 from comfy_nibble.kernels.formats import FORMATS, Format
 from comfy_nibble.loaders.text.encoder import load_text_encoder
-from comfy_nibble.measure import layers as one_layer
-from comfy_nibble.measure import meters, peer
 from comfy_nibble.ops import arranged, ggml
-from comfy_nibble.ops.layers import Linear, MoEExperts
+from comfy_nibble.ops.modules.layers import Linear, MoEExperts
 
 Shapes = dict[str, tuple[int, ...]]
 CPU, PROMPT_TOKENS, NEW_TOKENS = torch.device("cpu"), 77, 2

@@ -24,15 +24,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     import torch
 
+    from comfy_nibble.commands.layer_bench import results
+    from comfy_nibble.kernels import meters
     from comfy_nibble.loaders.files import open_model_file
-    from comfy_nibble.measure import meters, report
 
     file = open_model_file(args.file) if args.file else None
     try:
         device = torch.empty(0, device=args.device or meters.default_device()).device
     except (RuntimeError, AssertionError) as error:
         raise NibbleError(f"torch cannot use the device {args.device!r}. Try --device cpu. ({error})") from error
-    dtype = getattr(torch, args.dtype) if args.dtype else report.usual_dtype(device)
+    dtype = getattr(torch, args.dtype) if args.dtype else results.usual_dtype(device)
     tokens = args.tokens or ([1, 77, 1024] if device.type == "cpu" else [1, 77, 1536, 4608])
-    found = report.measure(file, device, dtype, tokens)
-    print(json.dumps(found, indent=2) if args.json else report.as_text(found))
+    found = results.measure(file, device, dtype, tokens)
+    print(json.dumps(found, indent=2) if args.json else results.as_text(found))

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from comfy_nibble.commands import comfyui
 from comfy_nibble.errors import NibbleError
-from comfy_nibble.loaders.units import as_size
-from comfy_nibble.quantize import store
+from comfy_nibble.quantize import cache_folder
+from comfy_nibble.units import as_size
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,24 +34,30 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _list(root: Path) -> list[str]:
-    entries, partials = store.entries(root / store.LAYOUT), store.partials(root / store.LAYOUT)
+    entries, partials = (
+        cache_folder.entries(root / cache_folder.LAYOUT),
+        cache_folder.partials(root / cache_folder.LAYOUT),
+    )
     lines = []
     for entry in reversed(entries):
         used = time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.used))
         lines.append(f"{used}  {as_size(entry.size):>10}  {entry.path.name}")
     lines += [f"{'unfinished':16}  {as_size(size):>10}  {path.name}" for path, size in partials.items()]
     size = sum(entry.size for entry in entries) + sum(partials.values())
-    return [*lines, f"{_counted(len(entries), len(partials))}, {as_size(size)} of {as_size(store.limit())}, in {root}"]
+    return [
+        *lines,
+        f"{_counted(len(entries), len(partials))}, {as_size(size)} of {as_size(cache_folder.limit())}, in {root}",
+    ]
 
 
 def _clear(root: Path) -> list[str]:
-    folder = root / store.LAYOUT
-    partials = store.partials(folder)
-    removed, kept = store.clear(folder)
+    folder = root / cache_folder.LAYOUT
+    partials = cache_folder.partials(folder)
+    removed, kept = cache_folder.clear(folder)
     swept = [size for path, size in partials.items() if not path.exists()]
-    left = [*(entry.path for entry in kept), *store.partials(folder)]
+    left = [*(entry.path for entry in kept), *cache_folder.partials(folder)]
     if left:
-        store.require_writable(folder)
+        cache_folder.require_writable(folder)
     lines = [f"In use, so not removed: {path.name}" for path in left]
     size = sum(entry.size for entry in removed) + sum(swept)
     return [*lines, f"Removed {_counted(len(removed), len(swept))}, {as_size(size)}, from {root}"]
@@ -68,12 +74,12 @@ def _root(args: argparse.Namespace) -> Path:
         raise NibbleError(f"{given} is not a folder. Give the folder that ComfyUI was started with.")
     configs = args.extra_model_paths_config
     if given and not configs and not comfyui.is_available(args.comfyui):
-        return store.root(args.models_directory or given / "models", [])
+        return cache_folder.root(args.models_directory or given / "models", [])
     host = comfyui.find(args.comfyui)
     if (host / "extra_model_paths.yaml").is_file():
         configs = [host / "extra_model_paths.yaml", *configs]
     models = args.models_directory or (args.base_directory or host) / "models"
-    return store.root(models, _configured(host, configs) if configs else [])
+    return cache_folder.root(models, _configured(host, configs) if configs else [])
 
 
 def _configured(host: Path, configs: list[Path]) -> list[str]:
@@ -88,4 +94,8 @@ def _configured(host: Path, configs: list[Path]) -> list[str]:
             load_extra_path_config(config)
         except (yaml.YAMLError, ValueError, TypeError, AttributeError, RecursionError) as error:
             raise NibbleError(f"ComfyUI cannot read model paths from {config}: {error}. Correct it.") from error
-    return folder_paths.get_folder_paths(store.FOLDER) if store.FOLDER in folder_paths.folder_names_and_paths else []
+    return (
+        folder_paths.get_folder_paths(cache_folder.FOLDER)
+        if cache_folder.FOLDER in folder_paths.folder_names_and_paths
+        else []
+    )

@@ -15,13 +15,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from comfy_nibble.loaders import files, report, scales
+    from comfy_nibble.loaders import inspection
+    from comfy_nibble.loaders.files import opening, scales
 
-    file, formats = files.open_model_file(args.file), scales.EVERY_COMFYUIS_FORMATS
-    if any(marker["format"] not in formats for marker in report.native_markers(file).values()):
+    file, formats = opening.open_model_file(args.file), scales.EVERY_COMFYUIS_FORMATS
+    if any(marker["format"] not in formats for marker in inspection.native_markers(file).values()):
         formats |= _formats_of_comfyui()
-    found = report.describe(file, args.verify, formats)
-    print(json.dumps(found, indent=2) if args.json else report.as_text(found))
+    found = inspection.describe(file, args.verify, formats)
+    print(json.dumps(found, indent=2) if args.json else inspection.as_text(found))
     if found["problems"]:
         raise NibbleError("\n".join(found["problems"]))
 

@@ -62,25 +62,25 @@ def run(args: argparse.Namespace) -> None:
     preset = _preset(args)
     # Importing torch keeps one core busy for seconds. This runs on another, for as long as we keep the result.
     _early = digests.begin(args.source) if args.source.is_file() and not args.dry_run else None
+    from comfy_nibble.kernels import meters
     from comfy_nibble.loaders.files import open_model_file
-    from comfy_nibble.measure import meters, progress
-    from comfy_nibble.quantize import convert, recipes, report, sources, tuning
-    from comfy_nibble.quantize.calibration import files
+    from comfy_nibble.quantize import convert, progress_bar, recipes, report, sources, tuning
+    from comfy_nibble.quantize.calibration import imatrix
 
     rules = texts.read(args.recipe, errors="replace") if args.recipe else ""  # a comment may be in any code page
     recipe = recipes.parse(rules, args.size)
-    preset, calibration = tuning.preset_for(preset, recipe), args.calibration and files.load(args.calibration)
+    preset, calibration = tuning.preset_for(preset, recipe), args.calibration and imatrix.load(args.calibration)
     file = open_model_file(args.source)
     stem, suffix = convert.stem(args.source), convert.suffix(preset)
     target = _target(args, f"{stem}-{preset.name}{suffix}")
     container, source = convert.container_for(target, preset), sources.of_file(file)
     if args.lora or comfyui.is_available(args.comfyui):
         comfyui.make_importable(args.comfyui)
-        from comfy_nibble.quantize import built_model, live
+        from comfy_nibble.quantize import built_model, from_model
 
         source = built_model.examined(source)
         if args.lora:
-            source = built_model.examined(live.with_loras(source, args.lora))  # a LoRA may resize a layer
+            source = built_model.examined(from_model.with_loras(source, args.lora))  # a LoRA may resize a layer
     if not args.dry_run:  # before the planning, which can take a minute
         convert.check_target(source, target, args.overwrite)
     plan = tuning.make(
@@ -90,7 +90,7 @@ def run(args: argparse.Namespace) -> None:
         print(report.preview(plan))
         return
     target = _target(args, f"{stem}-{plan.label}{suffix}")  # a Q2_K model stays Q2_K, whatever finer type was asked
-    done = convert.write(plan, target, progress.terminal_bar(), args.overwrite)
+    done = convert.write(plan, target, progress_bar.terminal_bar(), args.overwrite)
     print(f"{done}\n{target}")
 
 

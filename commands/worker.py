@@ -6,7 +6,7 @@ from pathlib import Path
 
 from comfy_nibble.commands import comfyui
 from comfy_nibble.errors import NibbleError
-from comfy_nibble.parallel import line, relay, worker
+from comfy_nibble.parallel import messages, relay, worker
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,4 +26,4 @@ def run(args: argparse.Namespace) -> None:
     if not (models := args.models or folder / "models").is_dir():
         raise NibbleError(f"{models} is not a folder. Give --models the folder that holds the model files.")
     command = [*worker.WORKER, "--pipe", f"--comfyui={folder}", f"--models={models}"]
-    sys.exit(relay.serve(line.address(args.connect, "--connect"), command))
+    sys.exit(relay.serve(messages.address(args.connect, "--connect"), command))

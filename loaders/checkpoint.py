@@ -10,12 +10,13 @@ import comfy.model_detection
 import comfy.sd
 from torch import Tensor
 
-from comfy_nibble.loaders import diagnosis, dialects, diffusion, kinds, spoiled, vae
-from comfy_nibble.loaders.files import open_model_file
+from comfy_nibble.loaders import vae
+from comfy_nibble.loaders.building import diagnosis, diffusion, nan_guard
+from comfy_nibble.loaders.files import dialects, kinds, open_model_file
+from comfy_nibble.loaders.files.model_file import ModelFile
 from comfy_nibble.loaders.model import load_model
-from comfy_nibble.loaders.stored import ModelFile
 from comfy_nibble.loaders.text import tokenizers
-from comfy_nibble.loaders.text.loading import TextLoading
+from comfy_nibble.loaders.text.clip_building import TextLoading
 
 PARTS = ("model", "clip", "vae")
 _PREFIX = "model.diffusion_model."
@@ -49,7 +50,7 @@ def load_checkpoint(
         if model is not None:
             loading.finish(model, functools.partial(reload, "model"))
             diagnosis.require_all_of(file, list(denoiser), model.model.diffusion_model)
-            spoiled.watch_steps(model, loading.fingerprints)
+            nan_guard.watch_steps(model, loading.fingerprints)
         if clip is not None:
             loading.finish_clip(clip, functools.partial(reload, "clip"))
         if autoencoder is not None and autoencoder.first_stage_model is not None:

@@ -12,10 +12,11 @@ import comfy.utils
 import torch
 from torch import Tensor
 
-from comfy_nibble.loaders import diagnosis, dialects, diffusers_names, kinds, scales, tracking, verdict
-from comfy_nibble.loaders.files import open_model_file
-from comfy_nibble.loaders.host import OPTIONAL
-from comfy_nibble.loaders.stored import ModelFile
+from comfy_nibble.loaders import verdict
+from comfy_nibble.loaders.building import diagnosis, diffusers_names, tracking
+from comfy_nibble.loaders.building.loading import OPTIONAL
+from comfy_nibble.loaders.files import dialects, kinds, open_model_file, scales
+from comfy_nibble.loaders.files.model_file import ModelFile
 from comfy_nibble.ops import weights
 
 _BORROWED = r"^(x_embedder|orig_y_embedder)\."  # SD 3.5's take these from the diffusion model before each run

@@ -7,10 +7,11 @@ from typing import Any
 import comfy.quant_ops
 import comfy.sd
 
-from comfy_nibble.loaders import diagnosis, dialects, diffusion, kinds, spoiled, verdict
-from comfy_nibble.loaders.carrier import carried
-from comfy_nibble.loaders.files import open_model_file
-from comfy_nibble.loaders.host import Loading
+from comfy_nibble.loaders import verdict
+from comfy_nibble.loaders.building import diagnosis, diffusion, nan_guard
+from comfy_nibble.loaders.building.lazy_decoding import carried
+from comfy_nibble.loaders.building.loading import Loading
+from comfy_nibble.loaders.files import dialects, kinds, open_model_file
 
 
 def load_model(
@@ -38,5 +39,5 @@ def load_model(
         diagnosis.remove_absent_connectors(file, names, patcher.model.diffusion_model)
         diagnosis.require_all_of(file, names, patcher.model.diffusion_model, extra)
         loading.finish(patcher, functools.partial(load_model, file.path, compute, model_options, add_on=add_on))
-    spoiled.watch_steps(patcher, loading.fingerprints)
+    nan_guard.watch_steps(patcher, loading.fingerprints)
     return patcher

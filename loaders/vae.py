@@ -8,9 +8,9 @@ from typing import Any
 import comfy.sd
 
 from comfy_nibble.errors import ModelFileError
-from comfy_nibble.loaders import diagnosis, dialects, kinds, scales, tracking
-from comfy_nibble.loaders.files import open_model_file
-from comfy_nibble.loaders.host import reload_same
+from comfy_nibble.loaders.building import diagnosis, tracking
+from comfy_nibble.loaders.building.loading import reload_same
+from comfy_nibble.loaders.files import dialects, kinds, open_model_file, scales
 
 _PREFIXES = ("first_stage_model.", "vae.")
 _WITH_DEFAULTS = r"^vae_(scale|shift)$|^encoder\.(mean|std)$"  # of TAESD, and of Stable Cascade

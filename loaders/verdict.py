@@ -7,10 +7,10 @@ import re
 from collections.abc import Collection
 
 from comfy_nibble.errors import ModelFileError
-from comfy_nibble.loaders import dialects, files, kinds, scales
-from comfy_nibble.loaders.kinds import Kind
-from comfy_nibble.loaders.stored import ModelFile, StoredTensor, listed
-from comfy_nibble.loaders.text import layout
+from comfy_nibble.loaders.files import dialects, kinds, opening, scales
+from comfy_nibble.loaders.files.kinds import Kind
+from comfy_nibble.loaders.files.model_file import ModelFile, StoredTensor, listed
+from comfy_nibble.loaders.text import from_header
 
 _DENOISERS = (kinds.DIFFUSION_MODEL, kinds.CHECKPOINT)
 # Besides its own kind, and files of no known kind, each loader takes these.
@@ -38,7 +38,7 @@ def require_kind(file: ModelFile, wanted: Kind) -> None:
     kind = kinds.kind_of(file)
     if kind in (wanted, kinds.UNKNOWN, *_ALSO_TAKES.get(wanted, ())):
         return
-    if wanted is kinds.TEXT_ENCODER and layout.has_ltx_projection(file):
+    if wanted is kinds.TEXT_ENCODER and from_header.has_ltx_projection(file):
         return
     if (kind, wanted) == (kinds.ADD_ON, kinds.DIFFUSION_MODEL):
         raise ModelFileError(file.path, f"is a {kind.name}. Choose that model as model_name, and this file as add_on.")
@@ -77,7 +77,7 @@ def require_readable(file: ModelFile, formats: Collection[str], wanted: Kind) ->
 def _tensors_for(file: ModelFile, wanted: Kind) -> dict[str, StoredTensor]:
     if wanted in (kinds.DIFFUSION_MODEL, kinds.ADD_ON):
         return dialects.diffusion_tensors(file)
-    return layout.encoder_tensors(file) if wanted is kinds.TEXT_ENCODER else file.tensors
+    return from_header.encoder_tensors(file) if wanted is kinds.TEXT_ENCODER else file.tensors
 
 
 def lacks_config(file: ModelFile, sign: str) -> bool:
@@ -88,7 +88,7 @@ def lacks_config(file: ModelFile, sign: str) -> bool:
 def config_advice(file: ModelFile) -> str:
     return (
         "LTX models are built from the `config` in their metadata, which this file's converter dropped. Use a file "
-        f"that has it, or save the original's config beside this one as {files.config_path(file.path).name}."
+        f"that has it, or save the original's config beside this one as {opening.config_path(file.path).name}."
     )
 
 

@@ -3,14 +3,23 @@
 from comfy_api.latest import ComfyExtension, io
 from server import PromptServer
 
-from comfy_nibble.nodes import calibrate, components, inspect, loaders, migration, parallel, quantize, routes
+from comfy_nibble.nodes import (
+    calibrate,
+    component_loaders,
+    http_routes,
+    inspect,
+    loaders,
+    migration,
+    parallel,
+    quantize,
+)
 
 NODES = [
     loaders.LoadModel,
-    components.LoadTextEncoder,
-    components.LoadCheckpoint,
-    components.LoadVAE,
-    components.LoadControlNet,
+    component_loaders.LoadTextEncoder,
+    component_loaders.LoadCheckpoint,
+    component_loaders.LoadVAE,
+    component_loaders.LoadControlNet,
     quantize.QuantizeModel,
     quantize.SaveModel,
     quantize.QuantizeFile,
@@ -26,7 +35,7 @@ NODES = [
 class Extension(ComfyExtension):
     async def on_load(self) -> None:
         if hasattr(PromptServer, "instance"):  # a script may load the nodes without a server
-            routes.register()
+            http_routes.register()
             await migration.register()
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:

@@ -7,7 +7,7 @@ from typing import Any
 import folder_paths
 from comfy_api.latest import io
 
-from comfy_nibble.loaders.files import cache_key
+from comfy_nibble.loaders.files.opening import cache_key
 from comfy_nibble.nodes import on_load, outputs
 from comfy_nibble.nodes.quantize import CalibrationType, pictured, reported, schema
 
@@ -71,14 +71,14 @@ class Calibrate(io.ComfyNode):
         calibration: Any = None,
         save_as: str = "",
     ) -> io.NodeOutput:
-        from comfy_nibble.quantize.calibration import files, sampling
+        from comfy_nibble.quantize.calibration import imatrix, sampling
 
         run, save_as = sampling.Run(positive, latent_image, seed, steps, cfg, negative), save_as.strip()
         target = outputs.series(_folder(), save_as.removesuffix(".gguf"), ".gguf").new_path() if save_as else None
         found = sampling.calibrate(model, run, calibration, on_load.progress())
         report = f"Calibrated {len(found.layers)} layers, from {found.runs} run{'s' * (found.runs > 1)}."
         if target:
-            files.save(found, target)
+            imatrix.save(found, target)
             _saved.add(save_as, target)
         return reported(found, f"{report}\n{target}" if target else report)
 
@@ -106,9 +106,9 @@ class LoadCalibration(io.ComfyNode):
 
     @classmethod
     def execute(cls, calibration_name: str) -> io.NodeOutput:
-        from comfy_nibble.quantize.calibration import files
+        from comfy_nibble.quantize.calibration import imatrix
 
-        return io.NodeOutput(files.load(_path(calibration_name)))
+        return io.NodeOutput(imatrix.load(_path(calibration_name)))
 
 
 class Compare(io.ComfyNode):
@@ -132,8 +132,8 @@ class Compare(io.ComfyNode):
     def execute(
         cls, reference: Any, model: Any, positive: Any, latent_image: Any, seed: int, steps: int
     ) -> io.NodeOutput:
-        from comfy_nibble.measure import compare
+        from comfy_nibble.nodes import comparison
         from comfy_nibble.quantize.calibration import runs
 
-        found = compare.compare(reference, model, runs.Run(positive, latent_image, seed, steps), on_load.progress())
+        found = comparison.compare(reference, model, runs.Run(positive, latent_image, seed, steps), on_load.progress())
         return pictured(cls, str(found), found.picture())

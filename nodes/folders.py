@@ -6,8 +6,8 @@ import folder_paths
 import nodes
 
 from comfy_nibble.errors import NibbleError
-from comfy_nibble.loaders.files import CONTAINERS
-from comfy_nibble.quantize import store
+from comfy_nibble.loaders.files.opening import CONTAINERS
+from comfy_nibble.quantize import cache_folder
 
 MODEL_FOLDERS = "diffusion_models", "text_encoders", "checkpoints", "controlnet", "vae", "loras"
 
@@ -44,9 +44,9 @@ def split(source: str) -> tuple[str, str]:
 
 
 def cache_root() -> Path:
-    is_configured = store.FOLDER in folder_paths.folder_names_and_paths
-    configured = folder_paths.get_folder_paths(store.FOLDER) if is_configured else []
-    return store.root(Path(folder_paths.models_dir), configured)
+    is_configured = cache_folder.FOLDER in folder_paths.folder_names_and_paths
+    configured = folder_paths.get_folder_paths(cache_folder.FOLDER) if is_configured else []
+    return cache_folder.root(Path(folder_paths.models_dir), configured)
 
 
 def pickled_encoders() -> list[str]:

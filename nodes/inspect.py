@@ -5,7 +5,8 @@ from typing import Any
 import comfy.quant_ops
 from comfy_api.latest import io
 
-from comfy_nibble.loaders.files import cache_key, open_model_file
+from comfy_nibble.loaders.files import open_model_file
+from comfy_nibble.loaders.files.opening import cache_key
 from comfy_nibble.nodes import folders
 from comfy_nibble.nodes.quantize import pictured, schema
 
@@ -30,10 +31,10 @@ class Inspect(io.ComfyNode):
 
     @classmethod
     def execute(cls, source: str) -> io.NodeOutput:
-        from comfy_nibble.loaders import report
-        from comfy_nibble.measure import bars
+        from comfy_nibble.loaders import inspection
+        from comfy_nibble.nodes.charts import bar_chart
 
         file = open_model_file(folders.path(*folders.split(source)))
-        found = report.describe(file, formats=comfy.quant_ops.QUANT_ALGOS)
-        text = "\n\n".join([*found["problems"], report.as_text(found)])
-        return pictured(cls, text, bars.by_layer(found["file"], report.bytes_by_layer(found)))
+        found = inspection.describe(file, formats=comfy.quant_ops.QUANT_ALGOS)
+        text = "\n\n".join([*found["problems"], inspection.as_text(found)])
+        return pictured(cls, text, bar_chart.by_layer(found["file"], inspection.bytes_by_layer(found)))

@@ -5,7 +5,7 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from comfy_nibble.loaders.files import cache_key
+from comfy_nibble.loaders.files.opening import cache_key
 from comfy_nibble.nodes import folders, on_load
 from comfy_nibble.ops import compute
 

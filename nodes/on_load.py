@@ -8,9 +8,9 @@ import comfy.model_management
 import comfy.utils
 from comfy_api.latest import io
 
-from comfy_nibble.measure.progress import terminal_bar
 from comfy_nibble.nodes import folders
 from comfy_nibble.quantize import presets
+from comfy_nibble.quantize.progress_bar import terminal_bar
 
 NONE = "none"
 

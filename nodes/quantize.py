@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 from comfy_api.latest import io, ui
 
-from comfy_nibble.loaders.files import cache_key
-from comfy_nibble.loaders.units import as_size
+from comfy_nibble.loaders.files.opening import cache_key
 from comfy_nibble.nodes import folders, on_load, outputs
 from comfy_nibble.nodes.loaders import compute_input
 from comfy_nibble.quantize import presets
+from comfy_nibble.units import as_size
 
 if TYPE_CHECKING:
     from comfy_nibble.quantize import recipes
@@ -55,9 +55,9 @@ def reported(value: Any, report: str) -> io.NodeOutput:
 
 def pictured(node: type[io.ComfyNode], report: str, picture: Any) -> io.NodeOutput:
     """A report and a PIL picture, as the node's outputs and shown on it."""
-    from comfy_nibble.measure import plot
+    from comfy_nibble.nodes.charts import line_chart
 
-    image = plot.as_image(picture)
+    image = line_chart.as_image(picture)
     return io.NodeOutput(
         report, image, ui=ui.PreviewText(report).as_dict() | ui.PreviewImage(image, cls=node).as_dict()
     )
@@ -65,10 +65,10 @@ def pictured(node: type[io.ComfyNode], report: str, picture: Any) -> io.NodeOutp
 
 def _save(plan: "Plan", folder: str, prefix: str) -> tuple[Path, str]:
     """The file that holds the plan's result, and a report. It is written unless an earlier run has done that."""
-    from comfy_nibble.quantize import convert, jobs
+    from comfy_nibble.quantize import convert, repeated_jobs
 
     series = outputs.series(folder, f"{prefix}-{plan.label}", convert.suffix(plan.preset))
-    job = jobs.of(plan, folders.cache_root(), on_load.progress())
+    job = repeated_jobs.of(plan, folders.cache_root(), on_load.progress())
     if path := next(filter(job.is_in, series.files()), None):
         found = f"{plan.source.name} to {plan.label}: {as_size(path.stat().st_size)}"
         reason = "An earlier run saved the same weights with the same settings, so nothing new was written."
@@ -78,9 +78,9 @@ def _save(plan: "Plan", folder: str, prefix: str) -> tuple[Path, str]:
 
 
 def _plan(source: "Source", preset: str, recipe: "recipes.Recipe | None", calibration: "Calibration | None") -> "Plan":
-    from comfy_nibble.quantize import live
+    from comfy_nibble.quantize import from_model
 
-    return live.planned(source, presets.preset_named(preset), recipe, None, calibration, on_load.progress())
+    return from_model.planned(source, presets.preset_named(preset), recipe, None, calibration, on_load.progress())
 
 
 class Recipe(io.ComfyNode):
@@ -135,9 +135,9 @@ class QuantizeModel(io.ComfyNode):
     def execute(
         cls, model: Any, preset: str, compute: str = "auto", recipe: Any = None, calibration: Any = None
     ) -> io.NodeOutput:
-        from comfy_nibble.quantize import live
+        from comfy_nibble.quantize import from_model
 
-        model, report = live.quantized(
+        model, report = from_model.quantized(
             model, presets.preset_named(preset), recipe, compute, on_load.progress(), calibration
         )
         return reported(model, str(report))
@@ -170,9 +170,9 @@ class SaveModel(io.ComfyNode):
     def execute(
         cls, model: Any, preset: str, filename_prefix: str, recipe: Any = None, calibration: Any = None
     ) -> io.NodeOutput:
-        from comfy_nibble.quantize import live
+        from comfy_nibble.quantize import from_model
 
-        plan = _plan(live.for_saving(model), preset, recipe, calibration)
+        plan = _plan(from_model.for_saving(model), preset, recipe, calibration)
         target, report = _save(plan, "diffusion_models", filename_prefix)
         _saved_models.add(filename_prefix, target)
         return reported(str(target), report)

@@ -1,1 +1,1 @@
-"""The thin layer between the kernels and ComfyUI: the layout, the modules that hold it, and patches."""
+"""Between the kernels and ComfyUI. The modules here are the tensor library, which needs no ComfyUI; the folders do."""

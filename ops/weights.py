@@ -11,7 +11,7 @@ from torch import Tensor
 from comfy_nibble.kernels import routes
 from comfy_nibble.kernels.formats import FLOATS, FORMATS, Packed
 from comfy_nibble.ops import arranged, ggml
-from comfy_nibble.ops.watching import WatchedFile
+from comfy_nibble.ops.mapped.watching import WatchedFile
 
 FP8 = {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2}
 NUMBERS = FLOATS | FP8

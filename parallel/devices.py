@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from comfy_nibble.errors import NibbleError
-from comfy_nibble.parallel import group, line
+from comfy_nibble.parallel import group, messages
 
 REMOTE = "remote"
 LISTEN = "NIBBLE_LISTEN"
@@ -22,7 +22,7 @@ def listening_address() -> tuple[str, int]:
             f"Ranks on other machines are turned off. To allow them, on a network that you trust, start ComfyUI with "
             f"{LISTEN} set to this machine's address and a port, such as 192.168.1.10:29700."
         )
-    host, port = line.address(os.environ[LISTEN], LISTEN)
+    host, port = messages.address(os.environ[LISTEN], LISTEN)
     group.interface_of(host)
     return host, port
 

@@ -15,10 +15,10 @@ import torch
 from comfy.patcher_extension import CallbacksMP, WrappersMP
 
 from comfy_nibble.errors import NibbleError
-from comfy_nibble.loaders import live
-from comfy_nibble.ops.stored import stored_layers
+from comfy_nibble.loaders.building import rebuilding
+from comfy_nibble.ops.modules.packed_layer import stored_layers
 from comfy_nibble.parallel import devices as device_lists
-from comfy_nibble.parallel import families, foreign, recording, source, steps
+from comfy_nibble.parallel import model_description, recording, splittable, steps, unrepeatable
 from comfy_nibble.parallel.devices import REMOTE, Devices
 from comfy_nibble.parallel.shards import bytes_elsewhere, is_sharded
 from comfy_nibble.quantize.calibration.sampling import RECORDER
@@ -58,14 +58,14 @@ def _attach(patcher: Any, devices: Devices, splits: bool) -> None:
     patcher.set_attachments(RECORDER, recording.Leader)
 
 
-def _on_own_model(patcher: Any, origin: source.Source) -> Any:
+def _on_own_model(patcher: Any, origin: model_description.Source) -> Any:
     """Other nodes share the layers of this patcher. The new model is kept, or each new LoRA would load it again."""
     known = {} if origin.checkpoint else _reloaded.setdefault(patcher.model, {})
     if not (fresh := known.get(origin.ranks)):
-        fresh = source.load(origin, not patcher.is_dynamic())
-        source.require_same_rest(patcher, fresh, origin)
+        fresh = model_description.load(origin, not patcher.is_dynamic())
+        model_description.require_same_rest(patcher, fresh, origin)
         known[origin.ranks] = fresh
-    clone = live.clone_onto(patcher, fresh)
+    clone = rebuilding.clone_onto(patcher, fresh)
     for own, needed in ((clone.callbacks, fresh.callbacks), (clone.wrappers, fresh.wrappers)):  # as `adopt` added them
         own.update({kind: by_key | own.get(kind, {}) for kind, by_key in needed.items()})
     clone.size = fresh.size
@@ -84,11 +84,11 @@ def parallel(patcher: Any, devices: str = "all", weights: str = "auto", checkpoi
     if len(ranks) == 1:
         logging.info("Nibble: there is one device, %s, so the Parallel node changes nothing.", ranks[0])
         return patcher
-    foreign.refuse_rivals(patcher)
-    origin, given = source.source_of(patcher), patcher
-    if not source.is_as_loaded(patcher):
+    unrepeatable.refuse_rivals(patcher)
+    origin, given = model_description.source_of(patcher), patcher
+    if not model_description.is_as_loaded(patcher):
         patcher = _on_own_model(patcher, origin)
-    sharded, splits = _wants_shards(patcher, ranks, weights), families.blocks_of(net)
+    sharded, splits = _wants_shards(patcher, ranks, weights), splittable.blocks_of(net)
     if not splits:
         limit = f"A {type(net).__name__} model cannot be split by sequence"
         if weights == "replicated":
@@ -113,7 +113,7 @@ def parallel(patcher: Any, devices: str = "all", weights: str = "auto", checkpoi
 
 def save_checkpoint(patcher: Any, folder: Path) -> None:
     """Each rank of a sharded model writes its own bytes. Patches are not saved. The folder appears once it is whole."""
-    from comfy_nibble.parallel import checkpoint
+    from comfy_nibble.parallel import sharded_checkpoint
 
     folder = Path(folder).absolute()
     if not is_sharded(patcher.model):
@@ -122,9 +122,9 @@ def save_checkpoint(patcher: Any, folder: Path) -> None:
         raise NibbleError(f"{folder} exists. Name a new folder for the checkpoint.")
     ranks, shared = steps.share(patcher, patcher.get_attachment(KEY))
     assert shared.shards
-    unpatched = source.load(source.source_of(patcher)).model
+    unpatched = model_description.load(model_description.source_of(patcher)).model
     with tempfile.TemporaryDirectory(prefix=".nibble-", dir=folder.parent) as scratch:
         draft = Path(scratch, folder.name)
         with ranks.call("save", shared.key, str(draft)):
-            checkpoint.write(shared.shards.state() | checkpoint.unsharded_state(unpatched), draft)
+            sharded_checkpoint.write(shared.shards.state() | sharded_checkpoint.unsharded_state(unpatched), draft)
         os.rename(draft, folder)

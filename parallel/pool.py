@@ -24,7 +24,7 @@ from comfy_nibble.errors import NibbleError
 from comfy_nibble.parallel import devices as device_lists
 from comfy_nibble.parallel import group, settings
 from comfy_nibble.parallel.devices import REMOTE, Devices
-from comfy_nibble.parallel.line import Line, spawn
+from comfy_nibble.parallel.messages import Line, spawn
 from comfy_nibble.parallel.worker import WORKER
 
 SILENCE = 8  # seconds without a sign of life, after which another machine is lost

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from comfy_nibble.errors import NibbleError
-from comfy_nibble.parallel.line import Line, spawn
+from comfy_nibble.parallel.messages import Line, spawn
 
 RESTART = 75  # the exit status on which torchrun starts the workers again
 PATIENCE = 60  # seconds. ComfyUI beats from the process that also runs every other node.

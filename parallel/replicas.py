@@ -16,8 +16,8 @@ import comfy.weight_adapter
 import comfy_aimdo.model_vbar
 from comfy.patcher_extension import WrapperExecutor
 
-from comfy_nibble.ops import prefetch
-from comfy_nibble.parallel import recording, sequence, source, wire
+from comfy_nibble.ops.patcher import prefetch
+from comfy_nibble.parallel import model_description, recording, sequence, wire
 from comfy_nibble.parallel.shards import Shards
 
 # What ComfyUI's own LoRA loader puts into a patch, beside tensors and numbers.
@@ -27,10 +27,10 @@ PATCH_PARTS = {item.__name__: item for item in (*comfy.weight_adapter.adapters, 
 def shards_of(patcher: Any) -> Shards:
     with host.cuda_device_context(patcher.load_device):  # FSDP2 takes the current one
         shards = Shards(patcher.model)
-    if folder := source.source_of(patcher).checkpoint:
-        from comfy_nibble.parallel import checkpoint
+    if folder := model_description.source_of(patcher).checkpoint:
+        from comfy_nibble.parallel import sharded_checkpoint
 
-        checkpoint.read(shards.state(), folder)
+        sharded_checkpoint.read(shards.state(), folder)
     return shards
 
 
@@ -48,7 +48,7 @@ class Replicas:
         self.on_device: Any = None  # the patcher that was last loaded, and the memory that was kept free
 
     def load(self, key: int, description: dict[str, Any]) -> None:
-        patcher = source.load(source.from_json(description, wire.receive(0), self.folder))
+        patcher = model_description.load(model_description.from_json(description, wire.receive(0), self.folder))
         self.held[key] = Replica(patcher, patcher)
 
     def patch(self, key: int) -> None:
@@ -79,11 +79,11 @@ class Replicas:
         shards.serve()
 
     def save(self, key: int, folder: str) -> None:
-        from comfy_nibble.parallel import checkpoint
+        from comfy_nibble.parallel import sharded_checkpoint
 
         shards = self.held[key].shards
         assert shards
-        checkpoint.write(shards.state(), source.local_folder(folder, self.folder))
+        sharded_checkpoint.write(shards.state(), model_description.local_folder(folder, self.folder))
 
     def record(self, key: int, probed: list[str] | None) -> None:
         """None ends the recording."""

@@ -18,8 +18,8 @@ from torch.nn import Module
 
 from comfy_nibble.errors import NibbleError
 from comfy_nibble.kernels.routes import MANY_ROWS
-from comfy_nibble.parallel import families
-from comfy_nibble.parallel.families import Arguments, Block
+from comfy_nibble.parallel import splittable
+from comfy_nibble.parallel.splittable import Arguments, Block
 from comfy_nibble.parallel.tokens import Tokens
 
 _unsplit_layers: re.Pattern[str] | None = None  # while a block runs on this rank's tokens
@@ -46,7 +46,7 @@ class _Split:
     """One call of the model."""
 
     def __init__(self, net: Module) -> None:
-        self.net, self.blocks = net, families.blocks_of(net)
+        self.net, self.blocks = net, splittable.blocks_of(net)
         self.last = list(self.blocks)[-1]
         self.joint: Tokens | None = None
         self.padding = contextlib.ExitStack()
@@ -95,7 +95,7 @@ class _Split:
         counts = {stream: tokens.counts()[dist.get_rank()] for stream, tokens in self.streams.items()}
         for path, layer in block.named_modules(prefix=name) if min(counts.values()) < MANY_ROWS else ():
             if getattr(layer, "fast", False) and sees_own_tokens(path):
-                stream = families.stream_of(path, list(counts))
+                stream = splittable.stream_of(path, list(counts))
                 share = counts[stream] / len(self.streams[stream])
                 layer.forward = functools.partial(_as_in_one_process, layer.forward, share)
                 self.padding.callback(delattr, layer, "forward")

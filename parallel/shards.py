@@ -16,8 +16,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn import Module
 
-from comfy_nibble.ops import copying, layers
-from comfy_nibble.ops.stored import stored_layers
+from comfy_nibble.ops import copying
+from comfy_nibble.ops.modules import layers
+from comfy_nibble.ops.modules.packed_layer import stored_layers
 from comfy_nibble.parallel import group
 
 Members = dict[str, tuple[Any, Any]]  # by name, a layer and its weight as it was loaded

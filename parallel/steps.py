@@ -14,7 +14,17 @@ from typing import Any
 from comfy.patcher_extension import WrapperExecutor
 
 from comfy_nibble.errors import NibbleError
-from comfy_nibble.parallel import families, foreign, group, pool, recording, replicas, sequence, source, wire
+from comfy_nibble.parallel import (
+    group,
+    model_description,
+    pool,
+    recording,
+    replicas,
+    sequence,
+    splittable,
+    unrepeatable,
+    wire,
+)
 from comfy_nibble.parallel.devices import REMOTE, Devices
 from comfy_nibble.parallel.shards import Shards, is_sharded
 
@@ -41,8 +51,8 @@ def share(patcher: Any, devices: Devices) -> tuple[pool.Pool, Shared]:
         raise NibbleError(f"The model moved to {patcher.load_device} after the Parallel node. Select its device first.")
     ranks = pool.on(devices)
     if model not in ranks.models:
-        origin = source.source_of(patcher)
-        description = source.as_json(origin, REMOTE in devices, ranks.check)
+        origin = model_description.source_of(patcher)
+        description = model_description.as_json(origin, REMOTE in devices, ranks.check)
         key = next(_keys)
         forget = weakref.finalize(model, ranks.notify, "forget", key)
         with ranks.call("load", key, description):
@@ -95,7 +105,7 @@ def _split(patcher: Any, devices: Devices, executor: Any, *args: Any, **kwargs: 
     arguments = sequence.named(executor.original, args, kwargs)
     options = {key: value for key, value in arguments["transformer_options"].items() if key not in _STAYING}
     try:
-        foreign.require_repeatable(patcher)
+        unrepeatable.require_repeatable(patcher)
         parcel = wire.pack(arguments | {"transformer_options": options}, "input")
         patches = _packed_patches(patcher, devices)
     except wire.Unsendable as error:
@@ -127,8 +137,8 @@ def around_model(devices: Devices, executor: Any, *args: Any, **kwargs: Any) -> 
     patcher = executor.class_obj.current_patcher
     if patcher is None:
         return executor(*args, **kwargs)
-    foreign.refuse_rivals(patcher)
-    if is_sharded(patcher.model) and not families.blocks_of(patcher.model.diffusion_model):
+    unrepeatable.refuse_rivals(patcher)
+    if is_sharded(patcher.model) and not splittable.blocks_of(patcher.model.diffusion_model):
         return _alone(patcher, devices, lambda: executor(*args, **kwargs))
     token = _running.set((patcher, devices))
     try:

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 from comfy_nibble.errors import NibbleError
 from comfy_nibble.parallel import settings
-from comfy_nibble.parallel.line import Line
+from comfy_nibble.parallel.messages import Line
 
 # Not multiprocessing, whose children would import ComfyUI's main.py again.
 WORKER = [sys.executable, *["-s"] * sys.flags.no_user_site, str(Path(__file__).absolute().parents[1]), "worker"]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from comfy_nibble.errors import NibbleError
-from comfy_nibble.ops import watching
+from comfy_nibble.ops.mapped import watching
 from comfy_nibble.quantize import encoding, plans, presets, sources
 from comfy_nibble.quantize.plans import Plan
 from comfy_nibble.quantize.tensor_types import bits

@@ -13,14 +13,15 @@ from torch import Tensor
 from torch.nn import Module
 
 from comfy_nibble.errors import ModelFileError, NibbleError
-from comfy_nibble.loaders import dialects, diffusers_names, kinds, shapes
+from comfy_nibble.loaders.building import diffusers_names
 from comfy_nibble.loaders.checkpoint import load_checkpoint
 from comfy_nibble.loaders.controlnet import load_controlnet
-from comfy_nibble.loaders.files import open_model_file
+from comfy_nibble.loaders.files import dialects, kinds, open_model_file
+from comfy_nibble.loaders.files.model_file import ModelFile
 from comfy_nibble.loaders.model import load_model
-from comfy_nibble.loaders.stored import ModelFile
 from comfy_nibble.loaders.text.encoder import load_text_encoder
-from comfy_nibble.ops import layers
+from comfy_nibble.ops import reshaping
+from comfy_nibble.ops.modules import layers
 from comfy_nibble.quantize import families, roles, sources
 from comfy_nibble.quantize.roles import Role
 from comfy_nibble.quantize.sources import Source, Weight
@@ -195,7 +196,7 @@ def _translated(source: Source, file: ModelFile) -> Source:
     """Neither ComfyUI nor ComfyUI-GGUF can join diffusers' q, k and v once they are quantized."""
 
     def joined(pieces: list[tuple[str, Tensor]]) -> Tensor:
-        return shapes.gathered([(by_name[name].read(), rows) for name, rows in pieces])
+        return reshaping.gathered([(by_name[name].read(), rows) for name, rows in pieces])
 
     by_name = {weight.inner: weight for weight in source.weights if weight.inner}
     targets = diffusers_names.row_sources(file, {name: weight.shape for name, weight in by_name.items()})

@@ -11,9 +11,19 @@ from typing import TYPE_CHECKING, Any
 import filelock
 
 from comfy_nibble.errors import ModelFileError, NibbleError
-from comfy_nibble.loaders import files
-from comfy_nibble.loaders.stored import ModelFile
-from comfy_nibble.quantize import built_model, convert, digests, disk, families, plans, presets, sources, store
+from comfy_nibble.loaders.files import opening
+from comfy_nibble.loaders.files.model_file import ModelFile
+from comfy_nibble.quantize import (
+    built_model,
+    cache_folder,
+    convert,
+    digests,
+    families,
+    plans,
+    presets,
+    publishing,
+    sources,
+)
 from comfy_nibble.quantize.encoding import Progress
 from comfy_nibble.quantize.presets import FLOATS, Preset
 
@@ -32,13 +42,13 @@ class HeldPath(ConcretePath):
 
 def quantized(path: Path, preset_name: str, root: Path, progress: Progress = lambda *_: None) -> Path:
     """The source in that preset, from the cache in `root`; `path` itself if the preset would not shrink it."""
-    preset, folder = presets.preset_named(preset_name), root / store.LAYOUT
-    store.limit()  # a bad setting is refused before any work
-    known = store.read_record(_memo(folder, path))
+    preset, folder = presets.preset_named(preset_name), root / cache_folder.LAYOUT
+    cache_folder.limit()  # a bad setting is refused before any work
+    known = cache_folder.read_record(_memo(folder, path))
     if _is_current(known) and (entry := _hit(folder, known, preset)):
         return entry
-    before = files.cache_key(path)
-    file = files.open_model_file(path)
+    before = opening.cache_key(path)
+    file = opening.open_model_file(path)
     if (plan := _worthwhile(file, preset)) is None:
         logging.info(f"Nibble: {preset.name} would not make {path.name} smaller, so it is loaded as it is.")
         return path
@@ -48,30 +58,32 @@ def quantized(path: Path, preset_name: str, root: Path, progress: Progress = lam
 
     def is_in_place() -> bool:
         """Whether the paths still lead to what was mapped. Only then does a memo, which goes by path, describe it."""
-        return all(map(digests.is_at_its_path, file.parts)) and files.cache_key(path) == before
+        return all(map(digests.is_at_its_path, file.parts)) and opening.cache_key(path) == before
 
     if not (_is_current(known) and is_in_place()):
         known = _identified(file, plan, waiting)
         if is_in_place():
-            store.try_to_write_record(_memo(folder, path), known)
+            cache_folder.try_to_write_record(_memo(folder, path), known)
     key = _key(known, preset)
     if entry := _hit(folder, known, preset):  # it was made from a copy. A read-only cache serves it too
         return entry
     for earlier in (_key(known, preset, version) for version in families.EARLIER_RECIPE_VERSIONS):
         if (entry := _held(folder, earlier)) and _is_as_good(entry, plan):
             if is_in_place():
-                store.try_to_write_record(_memo(folder, path), known | {key: earlier})
+                cache_folder.try_to_write_record(_memo(folder, path), known | {key: earlier})
             return entry
     with _turn(folder, waiting):
         if entry := _held(folder, key):  # another process made it meanwhile
             return entry
-        for damaged in (entry for entry in store.entries(folder) if entry.key == key):
+        for damaged in (entry for entry in cache_folder.entries(folder) if entry.key == key):
             damaged.remove()
-        store.make_room(folder, path.name, plan.size + plan.size // 200)
+        cache_folder.make_room(folder, path.name, plan.size + plan.size // 200)
         target = folder / f"{convert.stem(path)[:48]}-{preset.name}.{key}{convert.suffix(preset)}"
         logging.info(f"Nibble: {convert.write(plan, target, progress, overwrite=True, sha256=known['sha256'])}")
         held = _hold(target)
-        store.write_record(store.record_of(folder, key), {"file": target.name, "state": store.vouched(target)})
+        cache_folder.write_record(
+            cache_folder.record_of(folder, key), {"file": target.name, "state": cache_folder.vouched(target)}
+        )
         return held
 
 
@@ -87,7 +99,7 @@ def _worthwhile(file: ModelFile, preset: Preset) -> plans.Plan | None:
 
 
 def _memo(folder: Path, source: Path) -> Path:
-    return folder / store.SOURCES / f"{store.key_of(str(source.absolute()))}.json"
+    return folder / cache_folder.SOURCES / f"{cache_folder.key_of(str(source.absolute()))}.json"
 
 
 def _hit(folder: Path, known: dict[str, Any], preset: Preset) -> Path | None:
@@ -98,7 +110,7 @@ def _hit(folder: Path, known: dict[str, Any], preset: Preset) -> Path | None:
 
 def _is_as_good(entry: Path, plan: plans.Plan) -> bool:
     """An earlier recipe's entry keeps a workflow's pictures, so it serves unless it is too large or does not load."""
-    size = sum(tensor.size for tensor in files.open_model_file(entry).tensors.values())
+    size = sum(tensor.size for tensor in opening.open_model_file(entry).tensors.values())
     if size > _AS_SMALL * plan.size:
         return False
     try:
@@ -111,7 +123,7 @@ def _is_as_good(entry: Path, plan: plans.Plan) -> bool:
 
 def _key(known: dict[str, Any], preset: Preset, recipe_version: int | None = None) -> str:
     versions = recipe_version or families.RECIPE_VERSION, convert.FORMAT_VERSION
-    return store.key_of([known["sha256"], known["config"], preset.name, *versions])
+    return cache_folder.key_of([known["sha256"], known["config"], preset.name, *versions])
 
 
 def _states(paths: Any) -> dict[str, list[int] | None]:
@@ -126,18 +138,22 @@ def _is_current(known: dict[str, Any]) -> bool:
 def _identified(file: ModelFile, plan: plans.Plan, waiting: Callable[[], None]) -> dict[str, Any]:
     """The digests are of what the plan reads, and not of what the paths lead to by now."""
     parts = [part.path.absolute() for part in file.parts]
-    states = _states([file.path.absolute(), files.config_path(file.path.absolute()), *parts])
+    states = _states([file.path.absolute(), opening.config_path(file.path.absolute()), *parts])
     sha256 = digests.of_model(file, waiting)
     if states != _states(states) and all(map(digests.is_at_its_path, file.parts)):
         raise ModelFileError(file.path, "changed while it was read. Wait until it is fully written, then run again.")
     config = plan.source.metadata.get("config")
-    return {"states": states, "sha256": sha256, "config": store.key_of(config if isinstance(config, str) else None)}
+    return {
+        "states": states,
+        "sha256": sha256,
+        "config": cache_folder.key_of(config if isinstance(config, str) else None),
+    }
 
 
 @contextlib.contextmanager
 def _turn(folder: Path, waiting: Callable[[], None]) -> Iterator[None]:
     """One process at a time makes and evicts entries."""
-    store.require_writable(folder)  # on Windows the lock would wait for ever
+    cache_folder.require_writable(folder)  # on Windows the lock would wait for ever
     lock = filelock.FileLock(folder / "build.lock")
     while not lock.is_locked:
         waiting()
@@ -152,18 +168,18 @@ def _turn(folder: Path, waiting: Callable[[], None]) -> Iterator[None]:
 def _hold(path: Path) -> Path:
     held, file = HeldPath(path), open(path, "rb")
     weakref.finalize(held, file.close)
-    disk.hold(file)
+    publishing.hold(file)
     return held
 
 
 def _held(folder: Path, key: str) -> Path | None:
     """The entry, unless it is missing or damaged."""
-    record = store.record_of(folder, key)
-    for entry in (entry for entry in store.entries(folder) if entry.key == key):
+    record = cache_folder.record_of(folder, key)
+    for entry in (entry for entry in cache_folder.entries(folder) if entry.key == key):
         with contextlib.suppress(OSError, ModelFileError):
             held = _hold(entry.path)
-            if store.read_record(record) == {"file": held.name, "state": store.vouched(held)}:
-                files.open_model_file(entry.path)
+            if cache_folder.read_record(record) == {"file": held.name, "state": cache_folder.vouched(held)}:
+                opening.open_model_file(entry.path)
                 with contextlib.suppress(OSError):  # a cache that is read-only still serves
                     os.utime(record)
                 return held

@@ -8,10 +8,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from comfy_nibble.errors import NibbleError
-from comfy_nibble.loaders import checks, files, kinds, scales
-from comfy_nibble.loaders.stored import listed
+from comfy_nibble.loaders.files import damage, kinds, opening, scales
+from comfy_nibble.loaders.files.model_file import listed
 from comfy_nibble.ops import compute
-from comfy_nibble.quantize import baking, digests, disk, families, native, writers
+from comfy_nibble.quantize import baking, digests, families, native, publishing, writers
 from comfy_nibble.quantize.encoding import Encoder, Progress
 from comfy_nibble.quantize.plans import Plan
 from comfy_nibble.quantize.presets import FLOATS, GGUF, Preset
@@ -34,7 +34,7 @@ def stem(path: Path) -> str:
 
 
 def container_for(target: Path, preset: Preset) -> str:
-    container = files.CONTAINERS.get(target.suffix.lower())
+    container = opening.CONTAINERS.get(target.suffix.lower())
     if container is None or (container != preset.container and preset.type not in FLOATS):
         raise NibbleError(f"{preset.name} makes a {preset.container} file. End {target.name} in {suffix(preset)}.")
     return container
@@ -47,7 +47,7 @@ def check_target(source: Source, target: Path, overwrite: bool) -> None:
     if target.exists() and any(os.path.exists(part.path) and target.samefile(part.path) for part in parts):
         raise NibbleError(f"{target} is the source, which is never replaced. Choose another name.")
     if not overwrite:
-        disk.require_absent(target)
+        publishing.require_absent(target)
 
 
 def write(
@@ -65,7 +65,7 @@ def write(
     kind = writers.GGUFWriter if plan.container == GGUF else writers.SafetensorsWriter
     blank = _metadata(plan, "0" * 64)
     headers = sum(map(len, blank.values())) + 1024 * len(plan.steps)
-    with disk.publishing(target, plan.size + plan.size // 200 + headers, overwrite) as file:
+    with publishing.publishing(target, plan.size + plan.size // 200 + headers, overwrite) as file:
         unhashed = source.file.parts if source.file and not sha256 else ()
         hashing = [digests.begin_mapped(part) for part in unhashed]
         share = baking.require_kept(plan, encoder.tick)
@@ -134,7 +134,7 @@ def _metadata(plan: Plan, sha256: str) -> writers.Metadata:
 
 def _verify(path: Path, report: Report, entries: Sequence[writers.Entry]) -> None:
     """Reads the file back as a loader would."""
-    file, source = files.open_model_file(path), report.plan.source
+    file, source = opening.open_model_file(path), report.plan.source
     found = {name: (tensor.type, tensor.shape, tensor.size) for name, tensor in file.tensors.items()}
     written = {entry.name: (entry.type, entry.shape, entry.size) for entry in entries}
     markers = {
@@ -144,7 +144,7 @@ def _verify(path: Path, report: Report, entries: Sequence[writers.Entry]) -> Non
     planned = {done.step.weight.name: done.step.type for done in report.done}
     if found != written or len(found) != len(entries) or not planned.items() <= types.items():
         raise NibbleError(f"The output for {source.name} did not read back as it was written. Check the disk.")
-    if names := checks.non_finite(file):
+    if names := damage.non_finite(file):
         raise NibbleError(
             f"{listed(names)} in {source.name} holds NaN or infinity. The model is damaged: download or merge it again."
         )

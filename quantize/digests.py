@@ -10,11 +10,11 @@ from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from comfy_nibble.loaders.stamps import stamp
-from comfy_nibble.ops.watching import WatchedFile
+from comfy_nibble.loaders.identity import stamp
+from comfy_nibble.ops.mapped.watching import WatchedFile
 
 if TYPE_CHECKING:
-    from comfy_nibble.loaders.stored import ModelFile
+    from comfy_nibble.loaders.files.model_file import ModelFile
 
 _PIECE = 1 << 24  # large, since the thread must win the interpreter's lock back after each
 _FAT_TICK = 10**7  # ns. FAT and exFAT count in these, and keep no time of change

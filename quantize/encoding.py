@@ -14,9 +14,9 @@ from comfy_nibble.kernels.encode import ENCODABLE, Encoded, NotFiniteError, OutO
 from comfy_nibble.kernels.encode.feedback import encode_with_feedback
 from comfy_nibble.kernels.encode.hessian import factorized
 from comfy_nibble.kernels.formats import Packed
-from comfy_nibble.loaders import shapes
-from comfy_nibble.loaders.stored import DTYPES
-from comfy_nibble.ops import ggml, watching
+from comfy_nibble.loaders.files.model_file import DTYPES
+from comfy_nibble.ops import ggml, reshaping
+from comfy_nibble.ops.mapped import watching
 from comfy_nibble.quantize import native, plans, sources
 from comfy_nibble.quantize.plans import Plan, Step
 
@@ -148,7 +148,7 @@ class Encoder:
         columns = math.prod(step.weight.shape[1:])
         joined = fmt.block_weights // math.gcd(columns, fmt.block_weights)
         importance = None if step.importance is None else step.importance.repeat(joined)
-        rows = shapes.reshaped(step.weight.values(), (step.weight.shape[0] // joined, joined * columns))
+        rows = reshaping.reshaped(step.weight.values(), (step.weight.shape[0] // joined, joined * columns))
         for slab in self._slabs(step, rows, sources.SLAB):
             encoded = encode_with_error(slab, fmt, importance)
             done.add(encoded, slab)

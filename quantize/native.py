@@ -8,7 +8,7 @@ from comfy_kitchen import tensor as kitchen
 from torch import Tensor
 
 from comfy_nibble.errors import NibbleError
-from comfy_nibble.loaders import scales
+from comfy_nibble.loaders.files import scales
 from comfy_nibble.ops import weights
 from comfy_nibble.quantize.presets import NATIVE
 

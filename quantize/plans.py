@@ -12,7 +12,7 @@ from torch import Tensor
 from comfy_nibble.errors import NibbleError
 from comfy_nibble.kernels.encode.hessian import Hessian
 from comfy_nibble.kernels.formats import FORMATS
-from comfy_nibble.loaders import kinds
+from comfy_nibble.loaders.files import kinds
 from comfy_nibble.ops import compute
 from comfy_nibble.quantize import families, native, roles, selection, sources
 from comfy_nibble.quantize.presets import FLOATS, GGUF, SAFETENSORS, Preset

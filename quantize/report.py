@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from comfy_nibble.errors import NibbleError
-from comfy_nibble.loaders.stored import listed
-from comfy_nibble.loaders.units import as_size
+from comfy_nibble.loaders.files.model_file import listed
 from comfy_nibble.quantize import plans
 from comfy_nibble.quantize.encoding import Done
 from comfy_nibble.quantize.plans import Plan, Step
@@ -14,6 +13,7 @@ from comfy_nibble.quantize.presets import FLOATS, GGUF
 from comfy_nibble.quantize.roles import Role
 from comfy_nibble.quantize.selection import SMALL
 from comfy_nibble.quantize.tensor_types import bits
+from comfy_nibble.units import as_size
 
 _WORST = 5
 _FAR_ABOVE = 2.0  # bits a weight over the preset's own type

@@ -14,9 +14,10 @@ from torch import Tensor
 
 from comfy_nibble.errors import ModelFileError
 from comfy_nibble.kernels import routes
-from comfy_nibble.loaders import dialects, gguf_file, kinds, scales, shapes
-from comfy_nibble.loaders.stored import DTYPES, ModelFile, StoredTensor
-from comfy_nibble.ops import compute, ggml, watching, weights
+from comfy_nibble.loaders.files import dialects, gguf_file, kinds, scales
+from comfy_nibble.loaders.files.model_file import DTYPES, ModelFile, StoredTensor
+from comfy_nibble.ops import compute, ggml, reshaping, weights
+from comfy_nibble.ops.mapped import watching
 from comfy_nibble.quantize import families, native, presets, roles
 from comfy_nibble.quantize.families import Family
 from comfy_nibble.quantize.roles import Role
@@ -108,7 +109,7 @@ def slabs(tensor: Tensor, size: int = SLAB) -> Iterator[Tensor]:
         for blocks in packed.blocks.reshape(-1, packed.format.bytes_for(columns)).split(rows):
             yield routes.decode(packed._replace(blocks=blocks), torch.float32)
     else:
-        for part in shapes.dense(tensor).reshape(-1, columns).split(rows):
+        for part in reshaping.dense(tensor).reshape(-1, columns).split(rows):
             yield part.float() if part.dtype.is_floating_point and part.itemsize == 1 else part
 
 

@@ -1,7 +1,7 @@
 """The types that a tensor can be written in: their sizes, and where they fit. Needs no ComfyUI."""
 
 from comfy_nibble.kernels.formats import FORMATS
-from comfy_nibble.loaders.stored import DTYPES
+from comfy_nibble.loaders.files.model_file import DTYPES
 from comfy_nibble.quantize import native
 from comfy_nibble.quantize.presets import GGUF
 

@@ -8,8 +8,8 @@ import torch
 
 from comfy_nibble.errors import NibbleError
 from comfy_nibble.kernels.encode.search import EFFORTS
-from comfy_nibble.ops import watching
-from comfy_nibble.quantize import convert, plans, presets, sizing, tensor_types
+from comfy_nibble.ops.mapped import watching
+from comfy_nibble.quantize import convert, plans, presets, size_search, tensor_types
 from comfy_nibble.quantize.calibration import matching
 from comfy_nibble.quantize.calibration.sums import Calibration, Layer
 from comfy_nibble.quantize.encoding import Progress
@@ -26,7 +26,7 @@ def preset_for(preset: Preset, recipe: Recipe | None) -> Preset:
     if preset.container != GGUF:
         raise NibbleError(f"A size target mixes GGUF types, and {preset.name} is not one. Choose a GGUF preset.")
     name = f"{recipe.size / 1e9:.4g}GB" if recipe.size >= 1e9 else f"{recipe.size / 1e6:.4g}MB"
-    return Preset(name, sizing.TYPES[0], preset.file_type)
+    return Preset(name, size_search.TYPES[0], preset.file_type)
 
 
 def make(
@@ -68,13 +68,13 @@ def _noted(plan: Plan, note: str) -> Plan:
 
 
 def _sized(plan: Plan, layers: dict[Weight, Layer], progress: Progress) -> Plan:
-    target, choices = plan.recipe.size, plans.alternatives(plan, sizing.TYPES)
+    target, choices = plan.recipe.size, plans.alternatives(plan, size_search.TYPES)
     header = convert.header_size(plan) + convert.NOTES_ROOM
     fixed = header + sum(_room(step) for step in plan.steps if step.weight not in choices)
     _require_room(plan, fixed + sum(min(map(_room, steps)) for steps in choices.values()))
     with watching.in_use():
-        errors = sizing.predicted_errors(choices, layers, partial(plan.source.report, progress))
-    frontier = sizing.Frontier([list(zip(map(_room, choices[w]), errors[w], strict=True)) for w in choices], fixed)
+        errors = size_search.predicted_errors(choices, layers, partial(plan.source.report, progress))
+    frontier = size_search.Frontier([list(zip(map(_room, choices[w]), errors[w], strict=True)) for w in choices], fixed)
     _require_room(plan, int(frontier.sizes[0]))
     chosen = {weight: choices[weight][pick] for weight, pick in zip(choices, frontier.within(target), strict=True)}
     plan = replace(plan, steps=[chosen.get(step.weight, step) for step in plan.steps])

@@ -13,8 +13,8 @@ from typing import BinaryIO, NamedTuple
 import torch
 
 from comfy_nibble.kernels.formats import FORMATS
-from comfy_nibble.loaders import gguf_file
-from comfy_nibble.loaders.stored import DTYPES
+from comfy_nibble.loaders.files import gguf_file
+from comfy_nibble.loaders.files.model_file import DTYPES
 from comfy_nibble.ops.layout import storage_shape
 from comfy_nibble.quantize.encoding import Piece
 from comfy_nibble.quantize.plans import Plan

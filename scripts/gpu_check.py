@@ -24,7 +24,7 @@ PLATFORMS = ("manylinux_2_28_x86_64", "manylinux2014_x86_64")  # pip prefers the
 COMFYUI_FOLDERS = ("comfy", "comfy_api", "comfy_execution", "comfy_extras")
 MODULE = ("scripts/run_module.py",)
 STEPS = {
-    "tests": (*MODULE, "pytest", "-m", "gpu", "-q", "-rs", "--tb=short", *map(str, ROOT.glob("tests/test_gpu*.py"))),
+    "tests": (*MODULE, "pytest", "-m", "gpu", "-q", "-rs", "--tb=short", *map(str, ROOT.glob("tests/*/test_gpu*.py"))),
     "bench": (".", "bench"),
     **{
         name: (*MODULE, f"comfy_nibble.benchmarks.{name}")

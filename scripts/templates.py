@@ -8,7 +8,7 @@ from pathlib import Path
 from PIL import Image
 
 from comfy_nibble.commands.comfyui import PACK
-from comfy_nibble.tests import browser, server
+from comfy_nibble.tests.support import browser, server
 
 EXAMPLES = PACK / "example_workflows"
 # A thumbnail shows the node that its template is about, with no word about missing files.

@@ -11,8 +11,8 @@ sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != ROOT]
 runpy.run_path(str(ROOT / "__init__.py"))
 
 from comfy_nibble.commands import comfyui  # noqa: E402
-from comfy_nibble.tests.server import base, call  # noqa: E402, F401
-from comfy_nibble.tests.workflows import models  # noqa: E402, F401
+from comfy_nibble.tests.support.server import base, call  # noqa: E402, F401
+from comfy_nibble.tests.support.workflows import models  # noqa: E402, F401
 
 os.environ["COMFYUI_PATH"] = str(comfyui.find())  # for the processes that tests start
 sys.path.insert(0, os.environ["COMFYUI_PATH"])

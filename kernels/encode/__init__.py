@@ -9,7 +9,7 @@ from torch import Tensor
 from comfy_nibble.errors import NibbleError
 from comfy_nibble.kernels import routes
 from comfy_nibble.kernels.encode import on_torch
-from comfy_nibble.kernels.encode.layout import layout_of
+from comfy_nibble.kernels.encode.block_fields import layout_of
 from comfy_nibble.kernels.encode.search import EFFORTS
 from comfy_nibble.kernels.formats import FLOATS, FORMATS, Format
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from comfy_nibble.kernels.encode import Encoded, encode, on_torch
+from comfy_nibble.kernels.encode.block_fields import Field, layout_of
 from comfy_nibble.kernels.encode.hessian import CHUNK, Chunk
-from comfy_nibble.kernels.encode.layout import Field, layout_of
 from comfy_nibble.kernels.formats import Format
 
 _GROUP = 16  # columns whose errors reach the rest in one matrix product

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from comfy_nibble.kernels.encode.layout import Field, Layout, Product, pack, places
+from comfy_nibble.kernels.encode.block_fields import Field, Layout, Product, pack, places
 from comfy_nibble.kernels.encode.search import Trials, Values, search
 
 

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from comfy_nibble.kernels.encode.layout import HALF_MAX, HALF_STEP, Field, Layout, Product
+from comfy_nibble.kernels.encode.block_fields import HALF_MAX, HALF_STEP, Field, Layout, Product
 
 Value = Any
 Values = tuple[Value, ...]

@@ -7,17 +7,16 @@ import torch
 from torch import Tensor
 
 from comfy_nibble.kernels.formats import FLOATS
-from comfy_nibble.loaders import shapes
-from comfy_nibble.loaders.stored import ModelFile
-from comfy_nibble.loaders.text.layout import architecture, setting
-from comfy_nibble.ops import arranged, ggml, weights
+from comfy_nibble.loaders.files.model_file import ModelFile
+from comfy_nibble.loaders.text.from_header import architecture, setting
+from comfy_nibble.ops import arranged, ggml, reshaping, weights
 from comfy_nibble.ops.arranged import Swap
 
 Undo = Callable[[ModelFile, Tensor], Tensor]
 
 
 def _dense(change: Callable[[Tensor], Tensor]) -> Undo:
-    return lambda file, tensor: change(shapes.dense(tensor).float()).contiguous()
+    return lambda file, tensor: change(reshaping.dense(tensor).float()).contiguous()
 
 
 def as_blocks(tensor: Tensor) -> Any:
@@ -29,7 +28,7 @@ def _swapped(tensor: Tensor, swap: Swap) -> Tensor:
     if swap.a == 1 or swap.b == 1:
         return tensor
     if tensor.ndim != 2 or tensor.dtype not in FLOATS.values():
-        return swap(shapes.dense(tensor), swap.dim)
+        return swap(reshaping.dense(tensor), swap.dim)
     matrix: Tensor = arranged.of([as_blocks(tensor)], swap)
     return matrix
 
@@ -100,7 +99,7 @@ def _in_turn(pieces: list[Tensor]) -> Tensor:
     """Pieces [experts, rows, ...] become [experts, pieces * rows, ...], with one row of each in turn."""
     swap = Swap(1, len(pieces), pieces[0].shape[1])
     if pieces[0].ndim != 3:
-        return swap(torch.cat([shapes.dense(piece) for piece in pieces], 1), 1)
+        return swap(torch.cat([reshaping.dense(piece) for piece in pieces], 1), 1)
     bank: Tensor = arranged.of([as_blocks(piece) for piece in pieces], swap)
     return bank
 
@@ -111,7 +110,7 @@ def _end_to_end(pieces: list[Tensor]) -> Tensor:
     (data, starts), kind = arranged.bytes_of(blocks), ggml.packed(blocks[0]).format
     alike = all((ggml.packed(piece).format, piece.shape) == (kind, blocks[0].shape) for piece in blocks)
     if not alike or starts != [n * blocks[0].nbytes for n in range(len(blocks))]:
-        return shapes.gathered([(piece, torch.arange(len(piece))) for piece in pieces])
+        return reshaping.gathered([(piece, torch.arange(len(piece))) for piece in pieces])
     matrix: Tensor = ggml.from_blocks(data, kind.name, (sum(map(len, pieces)), *pieces[0].shape[1:]))
     return matrix
 
@@ -119,6 +118,6 @@ def _end_to_end(pieces: list[Tensor]) -> Tensor:
 # How the pieces of a layer are joined, by the layer's name.
 JOINS: dict[str, Callable[[list[Tensor]], Tensor]] = {
     "qkv": _end_to_end,
-    "proj": lambda frames: torch.stack([shapes.dense(frame) for frame in frames], 2),
+    "proj": lambda frames: torch.stack([reshaping.dense(frame) for frame in frames], 2),
     "gate_up_proj": _in_turn,
 }

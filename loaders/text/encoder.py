@@ -13,11 +13,12 @@ import comfy.sd
 from torch import Tensor
 
 from comfy_nibble.errors import ModelFileError, NibbleError
-from comfy_nibble.loaders import diagnosis, kinds, scales, tracking, verdict
-from comfy_nibble.loaders.files import open_model_file
-from comfy_nibble.loaders.stored import ModelFile, listed
-from comfy_nibble.loaders.text import conventions, layout, llama_cpp, tokenizers, towers
-from comfy_nibble.loaders.text.loading import TextLoading
+from comfy_nibble.loaders import verdict
+from comfy_nibble.loaders.building import diagnosis, tracking
+from comfy_nibble.loaders.files import kinds, open_model_file, scales
+from comfy_nibble.loaders.files.model_file import ModelFile, listed
+from comfy_nibble.loaders.text import conventions, from_header, llama_cpp, tokenizers, towers
+from comfy_nibble.loaders.text.clip_building import TextLoading
 
 PathLike = str | os.PathLike[str]
 
@@ -38,7 +39,7 @@ _SPARE = re.compile(
     r"(^|\.)(lm_head|decoder|mtp|pooler|visual|vision_model|vision_tower|multi_modal_projector|visual_projection)\."
     r"|^encoder\.embed_tokens\.|_embeddings_connector\.|\.in_proj_(weight|bias)$"
     r"|(position_ids|inv_freq|logit_scale|text_projection(\.weight)?)$"
-    rf"|({'|'.join(scales.COMPANIONS + layout.TOKENIZER_KEYS)})$"
+    rf"|({'|'.join(scales.COMPANIONS + from_header.TOKENIZER_KEYS)})$"
 )
 
 
@@ -132,9 +133,9 @@ def _tower(
 def _read(
     file: ModelFile, folder: Path, tower: ModelFile | None, clip_type: str, loading: TextLoading
 ) -> dict[str, Tensor]:
-    stored = layout.encoder_tensors(file)
-    if layout.has_llama_cpps_names(file):
-        changes = conventions.ENCODERS.get(layout.encoder_name(file), {})
+    stored = from_header.encoder_tensors(file)
+    if from_header.has_llama_cpps_names(file):
+        changes = conventions.ENCODERS.get(from_header.encoder_name(file), {})
         tensors = llama_cpp.read(file, stored, changes, loading.view)
     else:
         tensors = tokenizers.as_bytes(loading.read(file, stored))
@@ -147,7 +148,7 @@ def _read(
     if model in ("T5_XXL", "T5_BASE") and (clip_type in ("wan", "ace") or _UMT5 in tensors):
         key = "spiece_model"
     if key and key not in tensors:
-        is_beside = layout.architecture(file) == "cat"
+        is_beside = from_header.architecture(file) == "cat"
         tensors[key] = tokenizers.beside(file, folder, key) if is_beside else loading.tokenizer(file, key)
     return tensors
 

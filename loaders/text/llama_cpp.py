@@ -7,11 +7,11 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from comfy_nibble.loaders import scales
-from comfy_nibble.loaders.stored import ModelFile, StoredTensor, View
+from comfy_nibble.loaders.files import scales
+from comfy_nibble.loaders.files.model_file import ModelFile, StoredTensor, View
 from comfy_nibble.loaders.text import conventions
 from comfy_nibble.loaders.text.conventions import Undo
-from comfy_nibble.loaders.text.layout import Tensors
+from comfy_nibble.loaders.text.from_header import Tensors
 
 _PIECE = re.compile(r"#\d")
 _MOST_BETWEEN = 0.02  # of a layer's bytes: what lies between its pieces goes to the device with them

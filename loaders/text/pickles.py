@@ -10,10 +10,11 @@ import safetensors.torch
 from torch import Tensor
 
 from comfy_nibble.errors import ModelFileError
-from comfy_nibble.loaders import diagnosis, kinds
-from comfy_nibble.loaders.files import CONTAINERS, cache_key
-from comfy_nibble.loaders.stored import DOWNLOAD_AGAIN, MappedFile, incomplete
-from comfy_nibble.loaders.units import as_size
+from comfy_nibble.loaders.building import diagnosis
+from comfy_nibble.loaders.files import kinds
+from comfy_nibble.loaders.files.model_file import DOWNLOAD_AGAIN, MappedFile, incomplete
+from comfy_nibble.loaders.files.opening import CONTAINERS, cache_key
+from comfy_nibble.units import as_size
 
 
 def readable(path: Path, scratch: Path) -> Path:

@@ -14,11 +14,11 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from torch import Tensor
 
 from comfy_nibble.errors import ModelFileError
-from comfy_nibble.loaders import shapes
 from comfy_nibble.loaders.files import open_model_file
-from comfy_nibble.loaders.gguf_file import Array
-from comfy_nibble.loaders.stored import ModelFile, damaged, listed
-from comfy_nibble.loaders.text.layout import TOKENIZER_KEYS
+from comfy_nibble.loaders.files.gguf_file import Array
+from comfy_nibble.loaders.files.model_file import ModelFile, damaged, listed
+from comfy_nibble.loaders.text.from_header import TOKENIZER_KEYS
+from comfy_nibble.ops import reshaping
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 _BPE_OPTIONS = ("unk_token", "byte_fallback", "fuse_unk", "ignore_merges")
@@ -226,7 +226,7 @@ def as_bytes(state_dict: dict[str, Tensor]) -> dict[str, Tensor]:
     """GGUF has no unsigned bytes, so converters store a tokenizer as int8 or as floats."""
 
     def converted(tensor: Tensor) -> Tensor:
-        exact = tensor.view(torch.uint8).clone() if tensor.itemsize == 1 else shapes.dense(tensor).round()
+        exact = tensor.view(torch.uint8).clone() if tensor.itemsize == 1 else reshaping.dense(tensor).round()
         return exact.to(torch.uint8).flatten()
 
     return state_dict | {

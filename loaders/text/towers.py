@@ -9,9 +9,9 @@ from torch import Tensor
 
 from comfy_nibble.errors import ModelFileError
 from comfy_nibble.loaders.files import open_model_file
-from comfy_nibble.loaders.stored import MappedFile, ModelFile, View, listed
-from comfy_nibble.loaders.text import conventions, layout, llama_cpp, names
-from comfy_nibble.loaders.text.layout import architecture
+from comfy_nibble.loaders.files.model_file import MappedFile, ModelFile, View, listed
+from comfy_nibble.loaders.text import conventions, from_header, llama_cpp, names
+from comfy_nibble.loaders.text.from_header import architecture
 
 _IS_TOWER = re.compile(rb"general\.architecture\x08\0{3}\x04\0{7}clip")
 _TABLE = re.compile(r"(^|\.)(token_embd|embed_tokens)\.weight$")
@@ -30,14 +30,14 @@ def projector(tower: ModelFile) -> str:
 def _projectors(encoder: ModelFile) -> tuple[str, ...] | None:
     """None if the file does not say what it is."""
     name = architecture(encoder)
-    has_none = name in names.ENCODERS and layout.has_llama_cpps_names(encoder)
+    has_none = name in names.ENCODERS and from_header.has_llama_cpps_names(encoder)
     return names.TOWERS_OF.get(name, () if has_none else None)
 
 
 def inside(encoder: ModelFile) -> ModelFile | None:
     """The tower that the encoder's own file holds under llama.cpp's names, as if it were an mmproj."""
-    tensors = layout.tower_inside(encoder)
-    if not tensors or not layout.has_llama_cpps_names(encoder):
+    tensors = from_header.tower_inside(encoder)
+    if not tensors or not from_header.has_llama_cpps_names(encoder):
         return None
     tower = replace(encoder, tensors=tensors)
     if projector(tower) in names.TOWERS:
@@ -96,7 +96,7 @@ def root(encoder: ModelFile, projector: str) -> str:
 
 def read(tower: ModelFile, encoder: ModelFile, view: View) -> dict[str, Tensor]:
     kind = projector(tower)
-    stored = layout.from_llama_cpp(tower, names.TOWERS[kind])
+    stored = from_header.from_llama_cpp(tower, names.TOWERS[kind])
     tensors = llama_cpp.read(tower, stored, conventions.TOWERS.get(kind, {}), view)
     return {root(encoder, kind) + name: tensor for name, tensor in tensors.items()}
 

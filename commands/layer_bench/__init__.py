@@ -1,0 +1,1 @@
+"""What `nibble bench` times: one Linear layer on each route, beside the dense one and the peer's."""

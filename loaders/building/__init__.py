@@ -1,0 +1,1 @@
+"""What happens between a file's tensors and the model that ComfyUI builds from them."""

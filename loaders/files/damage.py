@@ -1,0 +1,97 @@
+"""Faults that a sound header hides: stretches that a download never filled, and numbers that are not finite."""
+
+import functools
+from bisect import bisect_left, bisect_right
+from itertools import pairwise
+
+import torch
+from tqdm import tqdm
+
+from comfy_nibble.errors import ModelFileError
+from comfy_nibble.kernels import portable, routes
+from comfy_nibble.kernels.formats import Format, Packed
+from comfy_nibble.loaders.files import model_file
+from comfy_nibble.loaders.files.model_file import MappedFile, ModelFile, StoredTensor
+
+_HOLE = 16384  # the shortest stretch of zeros that counts
+_SURE = 32  # so many bytes are not zeros by chance
+_SLAB = 1 << 20  # weights decoded at a time
+_NOT_FINITE = 0x7C  # a float16's exponent bits
+
+
+def refuse_unfinished(file: ModelFile, thorough: bool = False) -> None:
+    """Some downloaders make the file at its full size first. Looks at 32 places in each part, or at all of it."""
+    for part in file.parts:
+        tensors = sorted((t for t in file.tensors.values() if t.part is part and t.size), key=lambda t: t.offset)
+        if not tensors:
+            continue
+        first, last = tensors[0].offset, tensors[-1].offset + tensors[-1].size - _HOLE
+        places = [*range(first, last, _HOLE if thorough else max(_HOLE, (last - first) // 32)), last]
+        for before, after in pairwise(places):
+            if _zeros(part, after) and not _zeros(part, before):
+                start = before + bisect_left(range(before, after), True, key=lambda at: _zeros(tensors[0].part, at))
+                index = bisect_right(tensors, start, key=lambda tensor: tensor.offset) - 1
+                if _torn(tensors[index], start, tensors[index + 1 : index + 3]):
+                    cause = f"it holds only zeros from byte {start:,}, in the middle of {tensors[index].name!r}"
+                    raise model_file.incomplete(part.path, cause)
+
+
+def _zeros(part: MappedFile, at: int, size: int = _HOLE) -> bool:
+    data = part.sample(at, size)
+    return data == bytes(len(data))
+
+
+def _torn(tensor: StoredTensor, start: int, following: list[StoredTensor]) -> bool:
+    """Models have zeros too, but as whole tensors, rows or columns. A download stops anywhere."""
+    part, end = tensor.part, tensor.offset + tensor.size
+    if start == tensor.offset or start + _SURE > end:
+        return False
+    row = tensor.size // max(tensor.shape[0] if tensor.shape else 1, 1) or 1
+    rest = -(start - tensor.offset) % row
+    above = part.data[start - row : start - row + rest] if start - row >= tensor.offset else b""
+    if len(above) - above.count(0) >= max(_SURE, rest // 4):
+        return True
+    ends = [(end - _SURE, _SURE), *((t.offset, min(t.size, _HOLE)) for t in following)]
+    return len(following) == 2 and all(_zeros(part, at, size) for at, size in ends)
+
+
+def non_finite(file: ModelFile) -> list[str]:
+    """The tensors that hold or decode to NaN or infinity. Reads the whole file, a few megabytes at a time."""
+    names = tqdm(list(file.tensors), unit="tensor", leave=False, delay=0.5, disable=None)  # a bar must hold no mapping
+    return [name for name in names if not _finite(file.tensors[name])]
+
+
+def _finite(tensor: StoredTensor) -> bool:
+    if not tensor.size:
+        return True
+    if tensor.dtype is not None and tensor.dtype.is_floating_point:
+        slabs = (slab if slab.itemsize > 1 else slab.float() for slab in tensor.read().flatten().split(_SLAB))
+    elif fmt := tensor.format:
+        blocks = tensor.raw().view(-1, fmt.block_bytes)
+        if places := _exponent_bytes(fmt):
+            columns = (slab[:, at] for slab in blocks.split(_SLAB // 64) for at in places)
+            return all((column & _NOT_FINITE).max() != _NOT_FINITE for column in columns)
+        slabs = (routes.decode(Packed(fmt, slab), torch.float32) for slab in blocks.split(_SLAB // fmt.block_weights))
+    else:
+        return True
+    extremes = torch.stack([bound for slab in slabs for bound in slab.aminmax()])
+    # A lone infinity is a clamp's limit.
+    return bool(extremes.isfinite().all() or tensor.numel == 1 and not extremes.isnan().any())
+
+
+@functools.cache
+def _exponent_bytes(fmt: Format) -> list[int]:
+    """Where a block has its float16 scales' upper bytes: those that spoil it on their own."""
+    probes = Packed(fmt, torch.eye(fmt.block_bytes, dtype=torch.uint8) * _NOT_FINITE)
+    values = torch.empty(probes.shape)
+    portable.decode_into(probes, values)  # not worth compiling a kernel for
+    return (~values.isfinite()).any(1).nonzero().flatten().tolist()
+
+
+def refuse_non_finite(file: ModelFile) -> None:
+    if names := non_finite(file):
+        raise ModelFileError(
+            file.path,
+            f"is damaged: it has scales or values that are not finite (NaN or infinity) in {model_file.listed(names)}. "
+            "Download it again; if that changes nothing, use another quantization of this model.",
+        )

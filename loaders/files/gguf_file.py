@@ -1,0 +1,228 @@
+"""The GGUF container, versions 2 and 3. Every count is checked against the file's size before it is used."""
+
+import math
+import struct
+from bisect import bisect_right
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from comfy_nibble.errors import ModelFileError
+from comfy_nibble.kernels.formats import FORMATS
+from comfy_nibble.loaders.files import model_file
+from comfy_nibble.loaders.files.model_file import MappedFile, ModelFile, StoredTensor, damaged
+
+MAGIC = b"GGUF"
+ORIGINAL_SHAPE = "comfy.gguf.orig_shape."
+MAX_STRINGS = 4_000_000  # in all arrays together; the largest vocabularies have 800,000 with their merges
+MAX_NESTING = 4
+
+# 44 is stable-diffusion.cpp's alone, so we read it and never write it.
+TYPE_NAMES = {24: "I8", 25: "I16", 26: "I32", 27: "I64", 28: "F64", 44: "F8_E5M2"} | {
+    fmt.type_id: name for name, fmt in FORMATS.items() if fmt.type_id is not None
+}
+
+_FIRST_DISPUTED_ID = 40  # forks gave these ids to blocks of their own, which only their size gives away
+_STRING, _ARRAY = 8, 9
+_NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+
+
+@dataclass(frozen=True)
+class Array:
+    """An array in the header, left there until it is asked for."""
+
+    part: MappedFile
+    at: int
+    kind: int
+    count: int
+
+    def __len__(self) -> int:
+        return self.count
+
+    @property
+    def is_short(self) -> bool:
+        return self.count <= 64 and self.kind != _ARRAY
+
+    def read(self) -> list[Any]:
+        return list(self)
+
+    def __iter__(self) -> Iterator[Any]:
+        self.part.require_unchanged()
+        cursor = _Cursor(self.part, self.at)
+        if self.kind in _NUMBERS:
+            return iter(cursor.numbers(f"{self.count}{_NUMBERS[self.kind]}"))
+        if self.kind == _STRING:
+            return self._strings()
+        return (cursor.array(0).read() for _ in range(self.count))
+
+    def _strings(self) -> Iterator[str]:
+        """Their lengths were checked when the header was read. A vocabulary has up to 800,000."""
+        length_at, data, end = struct.Struct("<Q").unpack_from, self.part.data, self.at
+        for _ in range(self.count):
+            start = end + 8
+            end = start + length_at(data, end)[0]
+            yield data[start:end].decode("utf-8", "replace")
+
+
+class _Cursor:
+    def __init__(self, part: MappedFile, at: int) -> None:
+        self.part, self.data, self.at = part, part.data, at
+        self.end = min(len(part), model_file.MAX_HEADER_BYTES)
+        self.strings = self.arrays = 0
+
+    def limit(self, count: int, most: int, things: str) -> None:
+        if count > most:
+            raise damaged(self.part.path, f"its header claims {count:,} {things}, and the limit is {most:,}")
+
+    def advance(self, size: int) -> int:
+        start = self.at
+        self.at += size
+        if self.at > self.end:
+            self.limit(self.at, model_file.MAX_HEADER_BYTES, "bytes")
+            raise model_file.incomplete(self.part.path, f"it ends inside its header, after {len(self.part):,} bytes")
+        return start
+
+    def numbers(self, layout: str) -> tuple[Any, ...]:
+        return struct.unpack_from("<" + layout, self.data, self.advance(struct.calcsize("<" + layout)))
+
+    def string(self, most: int = model_file.MAX_HEADER_BYTES) -> str:
+        (size,) = self.numbers("Q")
+        self.limit(size, most, "bytes for one string")
+        return self.data[self.advance(size) : self.at].decode(errors="replace")
+
+    def value(self) -> Any:
+        (kind,) = self.numbers("I")
+        if kind == _STRING:
+            return self.string()
+        return self.array(0) if kind == _ARRAY else self.numbers(self.layout(kind))[0]
+
+    def layout(self, kind: int) -> str:
+        if kind not in _NUMBERS:
+            raise damaged(self.part.path, f"its header has a value of the unknown type {kind}")
+        return _NUMBERS[kind]
+
+    def array(self, depth: int) -> Array:
+        self.arrays += 1
+        self.limit(self.arrays, model_file.MAX_ENTRIES, "arrays")
+        self.limit(depth + 1, MAX_NESTING, "levels of arrays")
+        kind, count = self.numbers("IQ")
+        array = Array(self.part, self.at, kind, count)
+        if kind == _STRING:
+            self.skip_strings(count)
+        elif kind == _ARRAY:
+            for _ in range(count):
+                self.array(depth + 1)
+        else:
+            self.advance(count * struct.calcsize("<" + self.layout(kind)))
+        return array
+
+    def skip_strings(self, count: int) -> None:
+        self.strings += count
+        self.limit(self.strings, MAX_STRINGS, "strings")
+        length_at, data, at, last = struct.Struct("<Q").unpack_from, self.data, self.at, self.end - 8
+        for _ in range(count):  # nearly all the time of opening a text encoder
+            if at > last:
+                at += 8
+                break
+            at += 8 + length_at(data, at)[0]
+        self.advance(at - self.at)
+
+
+def read(part: MappedFile) -> ModelFile:
+    """One file that starts with MAGIC, whether or not it is a part of a split model."""
+    cursor = _Cursor(part, len(MAGIC))
+    _check_version(part, *cursor.numbers("I"))
+    tensor_count, key_count = cursor.numbers("QQ")
+    cursor.limit(tensor_count, model_file.MAX_ENTRIES, "tensors")
+    cursor.limit(key_count, model_file.MAX_ENTRIES, "keys")
+    metadata: dict[str, Any] = {}
+    for _ in range(key_count):
+        key = cursor.string(model_file.MAX_NAME_BYTES)
+        if key in metadata:
+            raise damaged(part.path, f"it lists the key {key!r} twice")
+        metadata[key] = cursor.value()
+    rows = []
+    for _ in range(tensor_count):
+        name, (rank,) = cursor.string(model_file.MAX_NAME_BYTES), cursor.numbers("I")
+        cursor.limit(rank, model_file.MAX_RANK, f"dimensions for {name!r}")
+        *dims, type_id, offset = cursor.numbers(f"{rank}QIQ")
+        rows.append((name, model_file.check_shape(part.path, name, dims[::-1]), type_id, offset))
+
+    alignment = metadata.get("general.alignment", 32)
+    if type(alignment) is not int or alignment <= 0 or alignment & alignment - 1:
+        raise damaged(part.path, "its alignment is not a power of two")
+    start = cursor.at + -cursor.at % alignment
+    offsets = sorted(offset for *_, offset in rows)
+    tensors = []
+    for name, shape, type_id, offset in rows:
+        if offset % alignment:
+            raise damaged(part.path, f"the data of {name!r} is not aligned to {alignment} bytes")
+        kind = TYPE_NAMES.get(type_id, "")
+        following = bisect_right(offsets, offset)
+        room = offsets[following] - offset if following < len(offsets) else None
+        is_a_forks = type_id >= _FIRST_DISPUTED_ID and not _fills(kind, shape, room, alignment)
+        size = None if is_a_forks else _size(part, name, kind, shape)
+        if size is None:
+            kind, size = f"id {type_id}", room or max(len(part) - start - offset, 1)  # it may never be needed
+        tensors.append(StoredTensor(name, kind, shape, part, start + offset, size))
+    named = model_file.by_name(part.path, tensors)
+    model_file.check_extents(part, tensors)
+    return ModelFile(part.path, "GGUF", metadata, named, (part,))
+
+
+def entries(part: MappedFile) -> dict[str, bytes]:
+    """Each key's type and value as the header has them, for copying. `read` has checked the header."""
+    cursor, found = _Cursor(part, len(MAGIC)), {}
+    for _ in range(cursor.numbers("IQQ")[2]):
+        key, start = cursor.string(), cursor.at
+        cursor.value()
+        found[key] = part.data[start : cursor.at]
+    return found
+
+
+def logical_shape(tensor: StoredTensor, metadata: dict[str, Any]) -> tuple[int, ...]:
+    """Converters reshape a tensor whose rows do not fit a block, and note its shape in the first part's header."""
+    noted = metadata.get(ORIGINAL_SHAPE + tensor.name)
+    if noted is None:
+        return tensor.shape
+    path = tensor.part.path
+    dims = noted.read() if isinstance(noted, Array) and noted.is_short else None
+    shape = model_file.check_shape(path, ORIGINAL_SHAPE + tensor.name, dims)
+    if math.prod(shape) != tensor.numel:
+        raise damaged(path, f"{tensor.name!r} has {tensor.numel:,} values, which do not fit its orig_shape {shape}")
+    return shape
+
+
+def _check_version(part: MappedFile, version: int) -> None:
+    if version in (1 << 24, 2 << 24, 3 << 24):
+        raise ModelFileError(
+            part.path, "is a big-endian GGUF, made for mainframes. Download the ordinary, little-endian file."
+        )
+    if version not in (2, 3):
+        raise ModelFileError(
+            part.path,
+            f"has GGUF version {version}, and versions 2 and 3 can be read. "
+            "Download a current file, or update ComfyUI-Nibble.",
+        )
+
+
+def _fills(kind: str, shape: tuple[int, ...], room: int | None, alignment: int) -> bool:
+    """Whether rows of that type are whole blocks, and take the room up to the next tensor, if there is one."""
+    fmt = FORMATS.get(kind)
+    if fmt is None or (shape[-1] if shape else 1) % fmt.block_weights:
+        return False
+    size = fmt.bytes_for(math.prod(shape))
+    return not size or room is None or size <= room < size + alignment
+
+
+def _size(part: MappedFile, name: str, kind: str, shape: tuple[int, ...]) -> int | None:
+    if kind in model_file.DTYPES:
+        return math.prod(shape) * model_file.DTYPES[kind].itemsize
+    if kind not in FORMATS:
+        return None
+    fmt, row = FORMATS[kind], shape[-1] if shape else 1
+    if row % fmt.block_weights:
+        raise damaged(
+            part.path, f"{name!r} has rows of {row:,}, not a multiple of {kind}'s block size, {fmt.block_weights}"
+        )
+    return fmt.bytes_for(math.prod(shape))

@@ -1,0 +1,91 @@
+"""What a file seems to be, by its tensors' names. ComfyUI has the last word on what loads."""
+
+import re
+from dataclasses import dataclass
+
+from comfy_nibble.loaders.files.model_file import ModelFile
+
+
+@dataclass(frozen=True)
+class Kind:
+    name: str
+    folder: str | None = None  # under ComfyUI's models folder
+    node: str | None = None
+
+    @property
+    def advice(self) -> str:
+        return f"Put it in models/{self.folder} and load it with the {self.node} node."
+
+    @property
+    def with_article(self) -> str:
+        return f"{'an' if self.name[0] in 'aeiou' else 'a'} {self.name}"
+
+    @property
+    def is_for_comfyuis_loader(self) -> bool:
+        """No node of ours loads it, so it must stay a plain safetensors file."""
+        return self.node is not None and not self.node.startswith("Nibble")
+
+
+DIFFUSION_MODEL = Kind("diffusion model", "diffusion_models", "NibbleLoadModel")
+CHECKPOINT = Kind("checkpoint", "checkpoints", "NibbleLoadCheckpoint")
+TEXT_ENCODER = Kind("text encoder or language model", "text_encoders", "NibbleLoadTextEncoder")
+VISION_TOWER = Kind("text encoder's vision tower (mmproj)", "text_encoders", "NibbleLoadTextEncoder")
+CLIP_VISION = Kind("CLIP vision model", "clip_vision", "CLIPVisionLoader")
+VAE = Kind("VAE", "vae", "NibbleLoadVAE")
+CONTROLNET = Kind("ControlNet", "controlnet", "NibbleLoadControlNet")
+MODEL_PATCH = Kind("model patch", "model_patches", "ModelPatchLoader")
+LORA = Kind("LoRA", "loras", "LoraLoader")
+CONTROL_DIFFERENCE = Kind("ControlNet's difference from a model", "controlnet", "DiffControlNetLoader")
+UPSCALER = Kind("upscaler", "upscale_models", "UpscaleModelLoader")
+LATENT_UPSCALER = Kind("latent upscaler", "latent_upscale_models", "LatentUpscaleModelLoader")
+STYLE_MODEL = Kind("style model", "style_models", "StyleModelLoader")
+AUDIO_ENCODER = Kind("audio encoder", "audio_encoders", "AudioEncoderLoader")
+ADD_ON = Kind("VACE module, which adds to a Wan model", "diffusion_models", "NibbleLoadModel")
+UNKNOWN = Kind("model of an unknown kind")
+
+_TIMESTEP = r"^(?!vae\.|first_stage_model\.|decoder\.(up|mid|last|timestep|time_embedder))(.*[._])?" + (
+    r"(time_in|t_embedder\d?|t_embedding|time_embed\w*|time_\w+_embed|timestep_\w+|adaln_single|tmlp|emb_in|img_in|clf)\."
+)
+_DECODER = r"(^|\.)decoder\.(conv_in|conv1|up|up_blocks|upsamples|mid|middle|\d+)\.|^(taesd_decoder|vocoder)\."
+_TOKENS = r"(^|\.)(token_embd|embed_tokens|token_embedding|word_embeddings|shared)\.weight$"
+# Chroma, MiniMax H3 pruned of its timestep layers, SAM 3, RT-DETR and Depth Anything 3.
+_WITHOUT_TIMESTEP = (
+    r"(^|\.)(distilled_guidance_layer|video_patch_proj|detector\.backbone|encoder\.pan_blocks"
+    r"|backbone\.embeddings\.patch_embeddings)\."
+)
+# Anima's LLLite, Qwen-Image's blockwise ControlNet, USO, Z-Image's Fun ControlNet, Uni3C and SUPIR.
+_PATCH = (
+    r"^(lllite_conditioning1|controlnet_blocks\.0\.y_rms|feature_embedder\.mid_layer_norm|control_all_x_embedder"
+    r"|controlnet_patch_embedding|(model\.diffusion_model\.)?project_modules)\."
+)
+# CLIP and SigLIP, OpenCLIP, DINOv2 and DINOv3.
+_IMAGE_ENCODER = r"^(vision_model\.|visual\.transformer\.resblocks\.|(encoder\.)?layer\.\d+\.layer_scale2\.)"
+# The first kind wins of which every pattern matches some name.
+_SIGNS = [
+    # Merges leave stray LoRA and ControlNet tensors in many checkpoints.
+    (CHECKPOINT, [r"^model\.diffusion_model\.", r"^(vae|first_stage_model)\.decoder\."]),
+    (MODEL_PATCH, [_PATCH]),
+    (CONTROL_DIFFERENCE, [r"^difference$"]),
+    (CONTROLNET, [r"^lora_controlnet$|(^|\.)(input_hint_block|controlnet_\w+|control_img_in|after_proj_list)\."]),
+    (LORA, [r"[._](lora_(up|down|[ABab])|lora\.(up|down)|lokr_w1|hada_w1_a|oft_blocks)\b"]),
+    (CHECKPOINT, [_TIMESTEP, r"^(vae|first_stage_model|text_encoders|cond_stage_model|conditioner\.embedders)\."]),
+    (DIFFUSION_MODEL, [_TIMESTEP]),
+    (DIFFUSION_MODEL, [_WITHOUT_TIMESTEP]),
+    (MODEL_PATCH, [r"^audio_proj\.proj1\."]),  # MultiTalk, which some Wan files have merged in
+    (ADD_ON, [r"(^|\.)vace_blocks\."]),
+    (AUDIO_ENCODER, [r"^(wav2vec2\.)?feature_extractor\.conv_layers\.|^(model\.)?encoder\.embed_positions\."]),
+    (TEXT_ENCODER, [_TOKENS]),
+    (VISION_TOWER, [r"^[va]\.blk\."]),
+    (CLIP_VISION, [_IMAGE_ENCODER]),
+    (VAE, [_DECODER]),
+    (LATENT_UPSCALER, [r"^post_upsample_res_blocks\."]),
+    (UPSCALER, [r"^(conv_first|body\.0\.rdb1|model\.1\.sub)\."]),
+    (STYLE_MODEL, [r"^(redux_down\.|style_embedding$)"]),
+]
+
+
+def kind_of(file: ModelFile) -> Kind:
+    for kind, patterns in _SIGNS:
+        if all(any(map(re.compile(pattern).search, file.tensors)) for pattern in patterns):
+            return kind
+    return UNKNOWN

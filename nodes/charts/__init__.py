@@ -1,0 +1,1 @@
+"""The pictures that the nodes show, drawn with Pillow."""

@@ -1,0 +1,51 @@
+"""What the pack adds to ComfyUI's web server."""
+
+import asyncio
+import re
+from pathlib import Path
+
+import nodes
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from server import PromptServer
+
+from comfy_nibble.errors import NibbleError
+
+PACK = Path(__file__).resolve().parents[1]
+
+
+def register() -> None:
+    routes = PromptServer.instance.routes
+    routes.post("/nibble/summary")(_summary)
+    # ComfyUI serves no files for a folder with a space in its name, and the page cuts a name at its first dot.
+    for name, folder in nodes.LOADED_MODULE_DIRS.items():
+        if Path(folder).resolve() == PACK and not re.fullmatch(r"[\w-]+", name, re.ASCII):
+            spellings = name, re.split("[.@]", name)[0]
+            pattern = "|".join("".join(rf"\U{ord(letter):08x}" for letter in spelling) for spelling in spellings)
+            routes.get(f"/extensions/{{pack:{pattern}}}/{{file:.+}}")(_serving(PACK / "web"))
+            routes.get(f"/workflow_templates/{{pack:{pattern}}}/{{file}}")(_serving(PACK / "example_workflows"))
+
+
+def _serving(folder: Path) -> Handler:
+    async def serve(request: web.Request) -> web.FileResponse:
+        files = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*.*")}
+        if request.match_info["file"] not in files:
+            raise web.HTTPNotFound
+        return web.FileResponse(files[request.match_info["file"]])
+
+    return serve
+
+
+async def _summary(request: web.Request) -> web.Response:
+    """A fault in a file is an answer, which the node shows, and no fault of the request."""
+    from comfy_nibble.nodes.panel import summary
+
+    try:
+        inputs = {name: str(value) for name, value in (await request.json()).items()}
+        int(float(inputs.get("target_size_gb", 0)) * 1e9)
+    except (ValueError, OverflowError, AttributeError, RecursionError) as error:
+        raise web.HTTPBadRequest(text="Send a node's input values as one JSON object.") from error
+    try:
+        return web.json_response({"text": "\n".join(await asyncio.to_thread(summary, inputs))})
+    except (NibbleError, OSError) as error:
+        return web.json_response({"problem": str(error)})

@@ -1,0 +1,1 @@
+"""Guards for work on a file that is mapped into memory. Imports no torch."""

@@ -1,0 +1,193 @@
+"""The GPU back end's values. Each test runs on both stand-ins here, and on both compilers where there is a GPU."""
+
+import logging
+from functools import partial
+
+import gguf
+import numpy as np
+import pytest
+import torch
+
+from comfy_nibble.kernels import gpu
+from comfy_nibble.kernels.formats import FORMATS, Packed
+from comfy_nibble.kernels.gpu import device as devices
+from comfy_nibble.kernels.gpu import int8, samples
+from comfy_nibble.kernels.gpu.programs import Decode, Dot, Rescale, Rotate
+from comfy_nibble.tests.support import gpu_stand_ins
+from comfy_nibble.tests.support.references import assert_same_bits
+
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+Q4_K = FORMATS["Q4_K"]
+ON_GPU = [pytest.param(name, marks=pytest.mark.gpu) for name in devices.COMPILERS]
+every_format = pytest.mark.parametrize("fmt", FORMATS.values(), ids=FORMATS)
+every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
+
+
+@pytest.fixture(scope="module", params=["interpreter", "host_cuda", *ON_GPU])
+def state(request):
+    """A `Gpu` with one compiler, to which the back end sends that device's tensors."""
+    with pytest.MonkeyPatch.context() as patch:
+        if request.param in devices.COMPILERS:
+            if not torch.cuda.is_available() or (request.param == "NVRTC" and torch.version.hip):
+                pytest.skip("needs a GPU")
+            if request.param == "Triton":
+                pytest.importorskip("triton")
+            device, compiler = torch.device("cuda", 0), devices.COMPILERS[request.param]
+        else:
+            device, compiler = torch.device("cpu"), getattr(gpu_stand_ins, request.param)(patch)
+        patch.setitem(devices.GPUS, device, devices.Gpu(device, {request.param: compiler}, ("torch",)))
+        patch.setattr(int8, "MIN_OUTPUTS", 32)
+        patch.setattr(int8, "MIN_COLUMNS", 256)
+        yield devices.GPUS[device]
+
+
+@pytest.fixture(autouse=True)
+def nothing_falls_back(caplog):
+    yield
+    assert not [record.getMessage() for record in caplog.get_records("call") if record.levelno >= logging.WARNING]
+
+
+def decode(state, weight, dtype):
+    out = torch.zeros(weight.shape, dtype=dtype, device=state.device)
+    gpu.decode_into(samples.moved(weight, state.device), out)
+    return out.cpu()
+
+
+def linear(state, x, weight, bias=None, fast=False):
+    bias = None if bias is None else bias.to(state.device)
+    out = gpu.linear(x.to(state.device), samples.moved(weight, state.device), bias, fast).cpu()
+    assert out.dtype == x.dtype and out.shape == (*x.shape[:-1], weight.shape[0])
+    return out
+
+
+def row_error(found, x, weight, bias=None):
+    """The worst row's distance from a dense model that sums in float64, relative to that row."""
+    expected = x.double() @ samples.decoded(weight, x.dtype).double().T + (0 if bias is None else bias)
+    return ((found - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-300)).max()
+
+
+def kinds_used(state, monkeypatch):
+    used, kernel = [], state.kernel
+    monkeypatch.setattr(state, "kernel", lambda kind, *fields: used.append(kind) or kernel(kind, *fields))
+    return used
+
+
+@every_format
+def test_any_bytes_decode_to_the_references_bits(state, fmt):
+    weight = samples.any_bytes(fmt, 9, 768)
+    found = decode(state, weight, torch.float32)
+    assert_same_bits(found, samples.decoded(weight))
+    if hasattr(gguf.quants, fmt.name):
+        with np.errstate(all="ignore"):
+            expected = gguf.dequantize(weight.blocks.numpy(), gguf.GGMLQuantizationType[fmt.name])
+        assert_same_bits(found, torch.from_numpy(expected))
+
+
+@every_format
+def test_scaled_weights_round_to_16_bits_as_in_torch(state, fmt):
+    weight, dtype = samples.any_bytes(fmt, 9, 768, scaled=True), DTYPES[1 + len(fmt.name) % 2]
+    assert_same_bits(decode(state, weight, dtype), samples.decoded(weight, dtype))
+
+
+@pytest.mark.parametrize("name", ["F32", "BF16", "F8_E4M3"])
+def test_plain_numbers_decode_in_any_shape(state, name):
+    weight = samples.any_bytes(FORMATS[name], 7, 43)
+    assert_same_bits(decode(state, weight, torch.float16), samples.decoded(weight, torch.float16))
+
+
+@every_format
+def test_one_row_is_multiplied_without_a_decoded_weight(state, fmt, monkeypatch):
+    weight, x, used = samples.weight(fmt, 3, 256), samples.normal(torch.float32, 1, 256), kinds_used(state, monkeypatch)
+    assert row_error(linear(state, x, weight), x, weight) < 1e-5
+    assert used == [Dot]
+
+
+@every_format
+def test_blocks_become_kitchens_rotated_int8(state, fmt):
+    from comfy_kitchen.backends.eager.quantization import quantize_int8_convrot_weight
+
+    weight = samples.weight(fmt, 2, 512)
+    found, scales = state.kernel(Rotate, fmt, False, *Rotate.layout(512))(samples.moved(weight, state.device))
+    expected, expected_scales = quantize_int8_convrot_weight(samples.decoded(weight), 256)
+    torch.testing.assert_close(scales.cpu(), expected_scales, rtol=1e-5, atol=0)
+    apart = (found.cpu().int() - expected).abs()
+    assert apart.max() <= 1 and apart.sum() <= 8  # ties may fall either way
+
+
+@pytest.mark.parametrize("columns", [3072, 5120, int8.MAX_COLUMNS])
+def test_long_rows_are_rotated_whole(state, columns):
+    weight = samples.weight(FORMATS["F8_E4M3"], 2, columns, scaled=True)
+    rotate = state.kernel(Rotate, weight.format, True, *Rotate.layout(columns))
+    found, scales = rotate(samples.moved(weight, state.device))
+    samples.require_close(found.cpu() * scales.cpu(), samples.rotated(samples.decoded(weight)), 0.501 / 127)
+
+
+@every_dtype
+@pytest.mark.parametrize(
+    ("name", "shape", "outputs", "route"),
+    [
+        ("Q4_K", (2, 1, 1280), 5, Dot),
+        ("Q4_0", (8, 96), 1, Dot),
+        ("Q6_K", (3, 3, 256), 33, Decode),
+        ("F8_E4M3", (1, 27), 5, Decode),
+        ("Q4_K", (40, 256), 33, Decode),
+        ("Q8_0", (40, 288), 32, Decode),
+    ],
+)
+def test_sizes_that_fit_no_int8_tile_are_exact(state, monkeypatch, dtype, name, shape, outputs, route):
+    weight = samples.weight(FORMATS[name], outputs, shape[-1], scaled=name == "F8_E4M3")
+    x, bias, used = samples.normal(dtype, *shape), samples.normal(dtype, outputs), kinds_used(state, monkeypatch)
+    assert row_error(linear(state, x, weight, bias, fast=True), x, weight, bias) < max(torch.finfo(dtype).eps, 1e-4)
+    assert used == [route]
+
+
+def hard_rows(dtype):
+    x = samples.normal(torch.float32, 35, 512)
+    x[0], x[1], x[2] = 0, 60000, x[2].sign() * 65000  # these two pass float16's range once rotated
+    x[3, ::64] *= 50
+    x[4] *= 2e-2
+    return x.to(dtype)
+
+
+@every_dtype
+def test_int8_is_close_on_zero_huge_and_outlying_rows(state, monkeypatch, dtype):
+    monkeypatch.setattr(int8, "SUMS_BYTES", 4096)  # two parts, the second of three rows
+    weight = samples.weight(Q4_K, 32, 512)._replace(scale=torch.tensor(2.0**-12))
+    weight.blocks[5] = 0
+    x, bias = hard_rows(dtype).view(5, 7, 512), samples.normal(dtype, 32) / 1000
+    found = linear(state, x, weight, bias, fast=True)
+    assert 0.005 < row_error(found, x, weight, bias) < 0.04
+    assert torch.equal(found[0, 0], bias) and (found[..., 5] == bias[5]).all()
+    assert state.proved[Rescale, (dtype, True)]
+
+
+@pytest.mark.filterwarnings("ignore:All-NaN")
+def test_int8_passes_on_nan_and_infinity_in_their_own_rows_alone(state):
+    x = samples.normal(torch.float32, 32, 512)
+    x[3, 300], x[7, 1] = torch.nan, -torch.inf
+    finite = linear(state, x, samples.weight(Q4_K, 32, 512), fast=True).isfinite()
+    assert finite.sum(1).tolist() == [0 if row in (3, 7) else 32 for row in range(32)]
+
+
+def test_kitchens_matmul_takes_our_weight_and_survives_float16(state, monkeypatch):
+    if state.device.type == "cpu":
+        from comfy_kitchen.backends.eager import int8_linear
+
+        monkeypatch.setattr(int8, "_kitchen_linear", lambda: int8_linear)
+    elif not int8._kitchen_linear():
+        pytest.skip("kitchen's compiled back end is off")
+    monkeypatch.setitem(devices.GPUS, state.device, devices.Gpu(state.device, state.compilers, ("kitchen",)))
+    weight, x = samples.weight(Q4_K, 32, 512)._replace(scale=torch.tensor(2.0**-12)), hard_rows(torch.float16)
+    assert 0.005 < row_error(linear(state, x, weight, fast=True), x, weight) < 0.04
+
+
+@pytest.mark.parametrize(("rows", "fast"), [(2, False), (9, False), (32, True)])
+def test_operands_at_odd_addresses_give_the_same_bits(state, rows, fast):
+    def shifted(tensor):
+        memory = torch.empty(tensor.numel() + 1, dtype=tensor.dtype, device=state.device)
+        return memory[1:].view(tensor.shape).copy_(tensor)
+
+    weight, normal = samples.weight(Q4_K, 32, 512), partial(samples.normal, torch.float32)
+    x, bias = normal(rows, 512), normal(32)
+    found = linear(state, shifted(x), Packed(Q4_K, shifted(weight.blocks)), shifted(bias), fast)
+    assert_same_bits(found, linear(state, x, weight, bias, fast))
