@@ -96,9 +96,9 @@ class _Allocations(TorchDispatchMode):
 def peak_bytes(run: Run, device: torch.device) -> int:
     """The most that tensors made during the run hold at once, our threads' scratch included."""
     if device.type == "cpu" and routes.cpu_is_compiled():
-        from comfy_nibble.kernels.cpu import tasks
+        from comfy_nibble.kernels.cpu import jobs
 
-        tasks.release_scratch()
+        jobs.release_scratch()
     with torch.inference_mode(False), _Allocations() as allocations:  # inference mode would hide copies as views
         run()
     return int(allocations.peak)

@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from comfy_nibble.kernels import portable
-from comfy_nibble.kernels.cpu import blocks, gemm, int8, rows, target
-from comfy_nibble.kernels.cpu import jobs
+from comfy_nibble.kernels.cpu import blocks, gemm, int8, jobs, rows, target
 from comfy_nibble.kernels.formats import PLAIN, Packed
 
 _NAMES = {torch.float32: "float32", torch.float16: "float16", torch.bfloat16: "bfloat16"}

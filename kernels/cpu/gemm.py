@@ -15,8 +15,8 @@ import numpy as np
 
 from comfy_nibble.kernels.cpu import int8
 from comfy_nibble.kernels.cpu.emit import F32, I32, ITEM_SIZE, STORED_AS, Function, Value
-from comfy_nibble.kernels.cpu.target import LANES
 from comfy_nibble.kernels.cpu.jobs import Job
+from comfy_nibble.kernels.cpu.target import LANES
 
 TILE_TOKENS = 6
 MAX_VECTORS = 4 if LANES == 16 else 2  # a tile's sums, its weights and one token must fit in the registers
