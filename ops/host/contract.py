@@ -9,8 +9,8 @@ There is no list to keep. The check reads this package's source, and finds there
 
 import ast
 import functools
+import importlib
 import inspect
-import pkgutil
 import re
 import sys
 from collections.abc import Callable, Iterator
@@ -53,7 +53,7 @@ def mirrors(owner: str, since: str = OLDEST) -> Callable[[_Class], _Class]:
 def added_in(since: str, name: str) -> Any:
     """What `name` is, or None on a ComfyUI from before `since` that lacks it. From then on it is required."""
     try:
-        return pkgutil.resolve_name(name)
+        return _resolved(name)
     except (ImportError, AttributeError):
         if _is_at_least(since):
             raise
@@ -155,13 +155,14 @@ def _fault(need: Need) -> str | None:
     return None
 
 
-@functools.cache
 def _resolved(name: str) -> Any:
-    """`pkgutil.resolve_name` would search the disk for a module of each function's name."""
+    """`pkgutil.resolve_name` would first try to import each function as a module."""
     owner, _, last = name.rpartition(".")
-    if name in sys.modules or not owner or not hasattr(_resolved(owner), last):
-        return pkgutil.resolve_name(name)
-    return getattr(_resolved(owner), last)
+    if name in sys.modules or not owner:
+        return importlib.import_module(name)
+    parent = _resolved(owner)
+    is_submodule = inspect.ismodule(parent) and not hasattr(parent, last)
+    return importlib.import_module(name) if is_submodule else getattr(parent, last)
 
 
 def _is_written_in_python(found: object) -> bool:
@@ -209,7 +210,7 @@ def _names_in(code: CodeType) -> Iterator[str]:
 @functools.cache
 def _is_at_least(version: str) -> bool:
     """Any ComfyUI is held to what the oldest has, so that one that is too old is told what it lacks."""
-    return version == OLDEST or _numbers(pkgutil.resolve_name("comfyui_version:__version__")) >= _numbers(version)
+    return version == OLDEST or _numbers(_resolved("comfyui_version.__version__")) >= _numbers(version)
 
 
 def _numbers(version: str) -> list[int]:
