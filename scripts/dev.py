@@ -14,6 +14,7 @@ ROOT = Path(__file__).resolve().parents[1]
 VENV = ROOT / ".venv"
 PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 INSTALLED = VENV / "installed.txt"  # the requirements of the last installation that finished
+CONSTRAINTS = ROOT / "tests" / "constraints.txt"
 PIP = (PYTHON, "-m", "pip", "--disable-pip-version-check")
 FETCHED_COMFYUI = ROOT / ".comfyui"
 LLAMA_CPP = ROOT / ".llama-cpp"  # its converter and vocabularies, for the tests of text encoders
@@ -67,11 +68,13 @@ def install_packages() -> None:
     files = (COMFYUI / "requirements.txt", ROOT / "requirements.txt", ROOT / "tests" / "requirements.txt")
     lines = [line for file in files for line in file.read_text(encoding="utf-8").splitlines()]
     wanted = "\n".join(line for line in lines if not line.startswith(UNUSED_PACKAGES))
-    pending = VENV / "pending.txt"
-    if not INSTALLED.exists() or INSTALLED.read_text(encoding="utf-8") != wanted:
-        pending.write_text(wanted, encoding="utf-8")
-        call(*PIP, "install", "-r", pending)
-        pending.replace(INSTALLED)
+    state = wanted + CONSTRAINTS.read_text(encoding="utf-8")
+    if INSTALLED.exists() and INSTALLED.read_text(encoding="utf-8") == state:
+        return
+    requirements = VENV / "requirements.txt"
+    requirements.write_text(wanted, encoding="utf-8")
+    call(*PIP, "install", "-r", requirements, "-c", CONSTRAINTS)
+    INSTALLED.write_text(state, encoding="utf-8")
 
 
 def set_up() -> None:

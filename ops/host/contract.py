@@ -69,7 +69,8 @@ def require_host() -> None:
 
 
 def faults() -> list[str]:
-    return [fault for need in needs() if _is_at_least(need.since) and (fault := _fault(need))]
+    found = [_fault(need) for need in needs() if _is_at_least(need.since)]
+    return list(dict.fromkeys(filter(None, found)))
 
 
 @functools.cache

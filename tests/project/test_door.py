@@ -114,7 +114,7 @@ def faults_of(source, monkeypatch):
     ],
 )
 def test_the_start_up_check_derives_names_and_signatures_from_source(monkeypatch, source, fault):
-    assert re.match(fault, *faults_of(source, monkeypatch))
+    assert re.match(fault, faults_of(source, monkeypatch)[0])
 
 
 def test_what_a_later_comfyui_adds_is_not_asked_of_this_one(monkeypatch):
