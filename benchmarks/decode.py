@@ -7,7 +7,7 @@ import torch
 
 from comfy_nibble.benchmarks.targets import at_least
 from comfy_nibble.commands.layer_bench import contestants, peer
-from comfy_nibble.kernels import meters, routes
+from comfy_nibble.kernels import meters, portable, routes
 from comfy_nibble.kernels.encode import ENCODABLE
 from comfy_nibble.kernels.formats import FORMATS, PLAIN
 
@@ -19,7 +19,7 @@ def report(name: str, dtype: torch.dtype, device: torch.device) -> None:
         "best": peer.decode,
         "default": partial(peer.ported, in_float16=True),
         "ours": routes.decode,
-        "portable": peer.portable_decode,
+        "portable": portable.decoded,
     }
     runs = {label: partial(decode, weight, dtype) for label, decode in decoders.items()}
     t = meters.seconds({**runs, "copy": dense.clone, "fill": partial(dense.fill_, 0.1)}, device, 4)

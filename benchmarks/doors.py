@@ -54,7 +54,7 @@ gc.freeze()  # or a full collection would add a third of a second to some row, a
 
 @PromptServer.instance.routes.get("/trim")
 async def trim(_):
-    from comfy_nibble.kernels.meters import trim_heap
+    from comfy_nibble.benchmarks.heap import trim_heap
     gc.collect()
     return web.json_response(trim_heap())
 

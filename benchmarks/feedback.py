@@ -51,7 +51,7 @@ def main() -> None:
         weight, layer = (noise(rows, columns) / 50).bfloat16(), recorded(columns)
         assert layer.hessian
         quick = {"plain": partial(encode, weight, fmt), "importance": partial(encode, weight, fmt, layer.importance)}
-        slow: dict[str, meters.Run] = {
+        slow: dict[str, meters.Work] = {
             "factors": partial(hessian.factorized, layer.hessian),
             "feedback": partial(encode_with_feedback, weight, fmt, hessian.factorized(layer.hessian), device),
         }

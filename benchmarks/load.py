@@ -15,6 +15,7 @@ import numpy as np
 import psutil
 import torch
 
+from comfy_nibble.benchmarks.heap import trim_heap
 from comfy_nibble.benchmarks.targets import at_most
 from comfy_nibble.errors import ModelFileError
 from comfy_nibble.kernels import meters
@@ -36,7 +37,7 @@ def private_bytes(pid: int | None = None) -> int:
 def cost(run: Callable[[], object], pid: int | None = None) -> tuple[float, int]:
     """Seconds, and the most that private memory grew, in this process or another."""
     if pid is None:
-        meters.trim_heap()
+        trim_heap()
     seen, done = [private_bytes(pid)], threading.Event()
 
     def watch() -> None:

@@ -1,6 +1,6 @@
 """Every GPU route on Flux's layers, whether or not this card's rule picks it, and FP8's matmul beside them.
 
-These are the figures against which the rules in docs/gpu.md are to be checked.
+These are the figures against which the rules in docs/internals/gpu.md are to be checked.
 """
 
 from collections.abc import Callable
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from comfy_nibble.commands.layer_bench import contestants
-from comfy_nibble.kernels import gpu, meters
+from comfy_nibble.kernels import gpu, meters, portable
 from comfy_nibble.kernels.encode import encode
 from comfy_nibble.kernels.formats import FORMATS, Packed
 from comfy_nibble.kernels.gpu import samples
@@ -49,7 +49,7 @@ def print_errors() -> None:
     x, dense = contestants.noise(1152, 3072).split([128, 1024])
     print("Output error as a multiple of the format's own; auto allows 1.05.")
     for name in ("Q3_K", "Q4_0", "Q4_K", "Q5_K", "Q6_K"):
-        weight = samples.decoded(Packed(FORMATS[name], encode(dense, FORMATS[name])))
+        weight = portable.decoded(Packed(FORMATS[name], encode(dense, FORMATS[name])))
         own = (x @ (weight - dense).T).norm()
         errors = {kind: (cast(x) @ cast(weight).T - x @ dense.T).norm() / own for kind, cast in kinds.items()}
         print(name, ", ".join(f"{kind} {error:.2f}" for kind, error in errors.items()))

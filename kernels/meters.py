@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from comfy_nibble.kernels import routes
 
-Run = Callable[[], object]
+Work = Callable[[], object]
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
@@ -41,12 +41,6 @@ def warm_heap() -> None:
         libc.mallopt(_M_TRIM_THRESHOLD, -1)
 
 
-def trim_heap() -> None:
-    """Has glibc give back the pages that are free, which would otherwise be used again unseen."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
-
-
 def now(device: torch.device) -> float:
     """The time, once the device has done its work."""
     if device.type != "cpu":
@@ -54,14 +48,14 @@ def now(device: torch.device) -> float:
     return time.perf_counter()
 
 
-def _timed(run: Run, device: torch.device, calls: int) -> float:
+def _timed(run: Work, device: torch.device, calls: int) -> float:
     start = now(device)
     for _ in range(calls):
         run()
     return (now(device) - start) / calls
 
 
-def seconds(runs: Mapping[str, Run], device: torch.device, rounds: int = 5) -> dict[str, float]:
+def seconds(runs: Mapping[str, Work], device: torch.device, rounds: int = 5) -> dict[str, float]:
     """Each run's best time. They take turns, so that drift falls on all alike, and a quick one is repeated."""
     best = {name: _timed(run, device, 1) for name, run in runs.items()}
     for _ in range(rounds - 1):
@@ -93,12 +87,12 @@ class _Allocations(TorchDispatchMode):
         return result
 
 
-def peak_bytes(run: Run, device: torch.device) -> int:
+def peak_bytes(run: Work, device: torch.device) -> int:
     """The most that tensors made during the run hold at once, our threads' scratch included."""
     if device.type == "cpu" and routes.cpu_is_compiled():
-        from comfy_nibble.kernels.cpu import jobs
+        from comfy_nibble.kernels.cpu import tasks
 
-        jobs.release_scratch()
+        tasks.release_scratch()
     with torch.inference_mode(False), _Allocations() as allocations:  # inference mode would hide copies as views
         run()
     return int(allocations.peak)

@@ -57,7 +57,7 @@ def _strides(positions: bytes, shape: tuple[int, ...]) -> tuple[int, ...] | None
     return strides if min(strides) >= 0 and (affine == at).all() else None
 
 
-class _Blocks:
+class _TensorBlocks:
     def __init__(self, data: Tensor, axes: int) -> None:
         self.data, self.axes = data, axes
 
@@ -88,7 +88,8 @@ class _Blocks:
         shifts = _squeezed(shift, self.axes)
         in_words = field.shape[-1] > 1 and field.stride(-1) == 1 and shifts.shape[-1] == 1
         size = math.gcd(4, field.storage_offset(), *field.stride()[:-1]) if in_words else 1  # bytes shifted at once
-        words, mask = field.view(_WORDS[size]), int.from_bytes(bytes([(1 << width) - 1]) * size, "little")
+        words = field.view(_WORDS[size])
+        mask = int.from_bytes(bytes([(1 << width) - 1]) * size, "little")  # the low bits of each byte of a word
         # torch's inner loop runs along the result's densest axis, which should be long: the lanes, or else the blocks.
         count, *shape = np.broadcast_shapes(words.shape, shifts.shape)
         out = words.new_empty((count, *shape)) if shape[-1] > 1 else words.new_empty((*shape, count)).movedim(-1, 0)
@@ -129,15 +130,25 @@ def decode_into(weight: Packed, out: Tensor) -> None:
         _decode_at_once(weight._replace(blocks=blocks), part)
 
 
+def decoded(weight: Packed, dtype: torch.dtype = torch.float32) -> Tensor:
+    """The weight in a new tensor, by torch's operations alone: what the other back ends are checked against."""
+    out = weight.blocks.new_empty(weight.shape, dtype=dtype)
+    decode_into(weight, out)
+    return out
+
+
 def _decode_at_once(weight: Packed, out: Tensor) -> None:
     fmt = weight.format
     g, j = _axes(fmt)
     data = weight.blocks.view(-1, fmt.block_bytes)
     data = data.clone() if data.storage_offset() % math.gcd(fmt.block_bytes, 4) else data  # `real` needs alignment
-    scale, q, offset = fmt.describe(_Blocks(data, g.ndim), g, j)
+    scale, q, offset = fmt.describe(_TensorBlocks(data, g.ndim), g, j)
     out = out.view(-1, *(g + j).shape)
     if weight.scale is None and scale is not None and not out.is_cpu:  # one pass, which a CPU does not vectorise
-        torch.mul(scale, q, out=out) if offset is None else torch.addcmul(offset, scale, q, out=out)
+        if offset is None:
+            torch.mul(scale, q, out=out)
+        else:
+            torch.addcmul(offset, scale, q, out=out)
         return
     values = (out if out.dtype is torch.float32 else torch.empty_like(out, dtype=torch.float32)).copy_(q)
     for apply, operand in ((values.mul_, scale), (values.add_, offset), (values.mul_, weight.scale)):
@@ -154,14 +165,16 @@ def tile_length(x: Tensor, multiple: int) -> int:
 
 def linear_in_tiles(decode: Callable[[Packed, Tensor], None], x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
     """x [..., K] @ weight.T + bias by torch's matmul, with one tile of the weight's rows decoded at a time."""
-    (outputs, columns), rows = weight.shape, tile_length(x, 64)
+    outputs, columns = weight.shape
+    rows = tile_length(x, 64)
     tile = x.new_empty((min(rows, outputs), columns))
     if outputs <= rows:
         decode(weight, tile)
         return torch.nn.functional.linear(x, tile, bias)
     out = x.new_empty((*x.shape[:-1], outputs))
     for first in range(0, outputs, rows):
-        part, used = slice(first, first + rows), tile[: outputs - first]
+        part = slice(first, first + rows)
+        used = tile[: outputs - first]
         decode(weight._replace(blocks=weight.blocks[part]), used)
         out[..., part] = torch.nn.functional.linear(x, used, None if bias is None else bias[part])
     return out

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from comfy_nibble.kernels import portable
-from comfy_nibble.kernels.cpu import blocks, gemm, int8, jobs, rows, target
+from comfy_nibble.kernels.cpu import blocks, gemm, int8, rows, target, tasks
 from comfy_nibble.kernels.formats import PLAIN, Packed
 
 _NAMES = {torch.float32: "float32", torch.float16: "float16", torch.bfloat16: "bfloat16"}
@@ -53,7 +53,7 @@ def decode_into(weight: Packed, out: Tensor) -> None:
         out.numel(),
         0 if scale is None else scale.data_ptr(),
     )
-    jobs.run(kernel, _ceil(out.numel(), rows.TASK_WEIGHTS), arguments)
+    tasks.run(kernel, _ceil(out.numel(), rows.TASK_WEIGHTS), arguments)
 
 
 @lru_cache(4096)
@@ -95,7 +95,7 @@ def _product(unit: gemm.Unit, x: Tensor, weight: Packed) -> _Product:
         facts = codes.data_ptr() + slots * int8.CHUNK
         given = (tokens, columns, x.data_ptr(), x_stride, codes.data_ptr(), facts)
         kernel = int8.activations(PLAIN[x.dtype], _NAMES[x.dtype])
-        jobs.run(kernel, _ceil(tokens, int8.TASK_TOKENS), given, 4 * int8.CHUNK)
+        tasks.run(kernel, _ceil(tokens, int8.TASK_TOKENS), given, 4 * int8.CHUNK)
         x, x_stride, x_chunk_stride = codes, int8.CHUNK, tokens * int8.CHUNK
     elif unit is gemm.FLOAT32 and x.dtype is not torch.float32:
         x, x_stride = x.float().contiguous(), 4 * columns
@@ -108,11 +108,11 @@ def _product(unit: gemm.Unit, x: Tensor, weight: Packed) -> _Product:
 def _sum_into(out: Tensor, addend: Tensor | None, *products: _Product) -> None:
     """out = the products + addend, where the addend is a bias or out itself. out's rows may be strided."""
     units, terms, _ = zip(*products, strict=True)
-    kernel, tasks, sizes = _plan(units, out.dtype, (*out.shape, terms[0].columns), torch.get_num_threads())
+    kernel, task_count, sizes = _plan(units, out.dtype, (*out.shape, terms[0].columns), torch.get_num_threads())
     out_stride = out.stride(0) * out.element_size()
     added = (0 if addend is None else addend.data_ptr(), out_stride if addend is out else 0)
     arguments = (*sizes, *added, out.data_ptr(), out_stride, *chain(*terms))
-    jobs.run(kernel, tasks, arguments, gemm.scratch_bytes(units[0]))
+    tasks.run(kernel, task_count, arguments, gemm.scratch_bytes(units[0]))
 
 
 def _dot(x: Tensor, tokens: int, weight: Packed, bias: Tensor | None, out: Tensor) -> None:
@@ -120,7 +120,7 @@ def _dot(x: Tensor, tokens: int, weight: Packed, bias: Tensor | None, out: Tenso
     outputs, task_rows, floats = data.shape[0], _ceil(rows.TASK_WEIGHTS // 2, columns), x.float()
     operands = (data.data_ptr(), (_ONE if scale is None else scale).data_ptr(), floats.data_ptr())
     arguments = (task_rows, outputs, columns, *operands, 0 if bias is None else bias.data_ptr(), out.data_ptr())
-    jobs.run(rows.dot(fmt, _NAMES[x.dtype], tokens), _ceil(outputs, task_rows), arguments)
+    tasks.run(rows.dot(fmt, _NAMES[x.dtype], tokens), _ceil(outputs, task_rows), arguments)
 
 
 def _exact_unit(dtype: torch.dtype, columns: int) -> gemm.Unit | None:

@@ -7,12 +7,12 @@ import numpy as np
 from llvmlite import ir
 
 from comfy_nibble.kernels.cpu import target
-from comfy_nibble.kernels.cpu.emit import F16, F32, I8, I16, I32, I64, ITEM_SIZE, STORED_AS, Function, Value
+from comfy_nibble.kernels.cpu.emit import F16, F32, I8, I16, I32, I64, ITEM_SIZE, STORED_AS, Function, IRValue
 from comfy_nibble.kernels.formats import Format, Index
 from comfy_nibble.kernels.tables import Table
 
 
-def _look_up(table: Value, index: Value) -> Value:
+def _look_up(table: IRValue, index: IRValue) -> IRValue:
     """int8 [16], and up to 16 int8 indices -> `table[index]`, in one instruction."""
     f = table.f
     if target.IS_ARM:  # LLVM aborts the process when it has to find this instruction itself
@@ -21,48 +21,48 @@ def _look_up(table: Value, index: Value) -> Value:
     return f.vector([table.lane(index.lane(lane)) for lane in range(index.lanes)])
 
 
-class _Block:
+class _VectorBlock:
     """`spacing` is the number of bytes from one lane's block to the next lane's: 0 if they read the same block."""
 
-    def __init__(self, address: Value, lanes: int, spacing: int = 0) -> None:
+    def __init__(self, address: IRValue, lanes: int, spacing: int = 0) -> None:
         self.f, self.address, self.lanes, self.spacing = address.f, address, lanes, spacing
 
-    def _read(self, at: Index, kind: Any = I8, size: int = 1) -> Value:
+    def _read(self, at: Index, kind: Any = I8, size: int = 1) -> IRValue:
         at = at + self.spacing * np.arange(self.lanes)  # any pattern is one load and one shuffle
         return (self.address + int(at.min())).load(kind, int(np.ptp(at)) // size + 1).pick((at - at.min()) // size)
 
-    def bits(self, at: Index, shift: Index, width: int) -> Value:
-        return self._read(at).cast("zext", I32) >> self.const(shift) & (1 << width) - 1
+    def bits(self, at: Index, shift: Index, width: int) -> IRValue:
+        return self._read(at).cast("zext", I32) >> self.const(shift) & ((1 << width) - 1)
 
-    def i8(self, at: Index) -> Value:
+    def i8(self, at: Index) -> IRValue:
         return self._read(at).cast("sext", I32)
 
-    def real(self, at: int, dtype: str = "float16") -> Value:
+    def real(self, at: int, dtype: str = "float16") -> IRValue:
         return self._read(at, STORED_AS[dtype], ITEM_SIZE[dtype]).widen()
 
-    def half(self, pattern: Value) -> Value:
+    def half(self, pattern: IRValue) -> IRValue:
         return pattern.cast("trunc", I16).cast("bitcast", F16).widen()
 
-    def wide(self, value: Value) -> Value:
+    def wide(self, value: IRValue) -> IRValue:
         return value
 
-    def const(self, value: Index) -> Value:
+    def const(self, value: Index) -> IRValue:
         return self.f.constant(value, self.lanes)
 
-    def _entry(self, table: Table, index: Value, lane: int) -> Value:
+    def _entry(self, table: Table, index: IRValue, lane: int) -> IRValue:
         return index.lane(lane).cast("zext", I64) * table.strides[0] + table.ctypes.data
 
-    def lut(self, table: Table, index: Value) -> Value:
+    def lut(self, table: Table, index: IRValue) -> IRValue:
         if table.dtype == np.float32:
             return self.f.vector([self._entry(table, index, lane).load(F32) for lane in range(self.lanes)])
-        register = Value(self.f, ir.VectorType(I8, len(table))(table.tolist()))
+        register = IRValue(self.f, ir.VectorType(I8, len(table))(table.tolist()))
         return _look_up(register, index.cast("trunc", I8)).cast("sext", I32)
 
-    def row(self, table: Table, index: Value, j: Index) -> Value:
+    def row(self, table: Table, index: IRValue, j: Index) -> IRValue:
         width = table.shape[1]
         rows = [self._entry(table, index, lane).load(ir.IntType(8 * width)) for lane in range(0, self.lanes, width)]
         joined = self.f.code.bitcast(self.f.vector(rows).raw, ir.VectorType(I8, self.lanes))
-        return Value(self.f, joined).cast("sext", I32)
+        return IRValue(self.f, joined).cast("sext", I32)
 
 
 def span(fmt: Format) -> int:
@@ -70,28 +70,29 @@ def span(fmt: Format) -> int:
     return 32 if fmt.block_weights == 1 else fmt.block_weights
 
 
-def read_ahead(fmt: Format, address: Value) -> None:
+def read_ahead(fmt: Format, address: IRValue) -> None:
     """For a kernel that walks the blocks in order and has reached the span at `address`."""
     for line in range(0, fmt.bytes_for(span(fmt)), 64):
         (address + (2048 + line)).prefetch()
 
 
-def _numbers_at(fmt: Format, address: Value, lanes: int) -> Value:
-    value: Value = fmt.describe(_Block(address, lanes, fmt.block_bytes), 0, 0)[1]
+def _numbers_at(fmt: Format, address: IRValue, lanes: int) -> IRValue:
+    value: IRValue = fmt.describe(_VectorBlock(address, lanes, fmt.block_bytes), 0, 0)[1]
     return value
 
 
-def weights_at(fmt: Format, address: Value) -> list[Value]:
+def weights_at(fmt: Format, address: IRValue) -> list[IRValue]:
     """The next `span(fmt)` weights, as float32 vectors of 16."""
     if fmt.block_weights == 1:
         return [_numbers_at(fmt, address + first * fmt.block_bytes, 16) for first in range(0, span(fmt), 16)]
     # The scales of all runs are worked out at once, a run a lane. LLVM drops the part of each call that is not used.
-    scales, _, offsets = fmt.describe(_Block(address, fmt.runs), np.arange(fmt.runs), 0)
+    scales, _, offsets = fmt.describe(_VectorBlock(address, fmt.runs), np.arange(fmt.runs), 0)
     assert scales is not None
     weights = []
     for g in range(fmt.runs):
         for first in range(0, fmt.lanes, 16):
-            q, scale = fmt.describe(_Block(address, 16), g, first + np.arange(16))[1], scales.pick([g] * 16)
+            _, q, _ = fmt.describe(_VectorBlock(address, 16), g, first + np.arange(16))
+            scale = scales.pick([g] * 16)
             weights.append(scale * q if offsets is None else q.times_plus(scale, offsets.pick([g] * 16)))
     return weights
 
@@ -105,9 +106,9 @@ def decoder(fmt: Format, dtype: str, scaled: bool = False, streamed: bool = Fals
     f = Function(4)
     blocks, out, weights, scale = f.arguments
 
-    def put(position: Value, value: Value) -> None:
+    def put(position: IRValue, value: IRValue) -> None:
         value = value * scale.splat(F32, value.lanes) if scaled else value
-        write = Value.stream if streamed and value.lanes > 1 else Value.store
+        write = IRValue.stream if streamed and value.lanes > 1 else IRValue.store
         write(out + position * ITEM_SIZE[dtype], value.narrow(dtype))
 
     spans = weights // span(fmt)

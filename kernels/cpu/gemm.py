@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from comfy_nibble.kernels.cpu import int8
-from comfy_nibble.kernels.cpu.emit import F32, I32, ITEM_SIZE, STORED_AS, Function, Value
-from comfy_nibble.kernels.cpu.jobs import Job
+from comfy_nibble.kernels.cpu.emit import F32, I32, ITEM_SIZE, STORED_AS, Function, IRValue
 from comfy_nibble.kernels.cpu.target import LANES
+from comfy_nibble.kernels.cpu.tasks import ThreadedFunction
 
 TILE_TOKENS = 6
 MAX_VECTORS = 4 if LANES == 16 else 2  # a tile's sums, its weights and one token must fit in the registers
@@ -38,7 +38,7 @@ class Unit:
     def chunk_bytes(self) -> int:
         return self.chunk // self.per_word * 4
 
-    def accumulate(self, total: Value, weights: Value, token: Value) -> Value:
+    def accumulate(self, total: IRValue, weights: IRValue, token: IRValue) -> IRValue:
         if self.instruction is None:
             return weights.cast("bitcast", F32).times_plus(token.cast("bitcast", F32), total)
         return total.f.intrinsic(f"llvm.x86.{self.instruction}.{32 * LANES}", total.raw.type, total, weights, token)
@@ -145,13 +145,15 @@ class Term(NamedTuple):
 def product(units: tuple[Unit, ...], dtype: str, vectors: int) -> int:
     """out [tokens, rows] = addend + the sum of one `Term` for each unit. A bias is an addend with stride 0."""
     names = [[f"{field}{n}" for field in Term._fields] for n in range(len(units))]
-    f = Job(" ".join(chain(["task_tokens task_rows rows tokens addend addend_stride out out_stride"], *names)))
+    f = ThreadedFunction(
+        " ".join(chain(["task_tokens task_rows rows tokens addend addend_stride out out_stride"], *names))
+    )
     given, size, panel_rows = f.given, ITEM_SIZE[dtype], vectors * LANES
     terms = [Term(*(getattr(given, name) for name in fields)) for fields in names]
     offsets = np.cumsum([0, *_scratch_parts(units[0])[:-1]])
     floats, staged, row_scales, panels, sums = (f.scratch + offset for offset in offsets)
 
-    def fill_panels(unit: Unit, term: Term, chunk: Value, count: Value, words: Value) -> None:
+    def fill_panels(unit: Unit, term: Term, chunk: IRValue, count: IRValue, words: IRValue) -> None:
         with f.range(0, (rows + (panel_rows - 1)) // panel_rows * panel_rows, LANES) as group:
             with f.range(0, LANES) as i:
                 row = (first_row + group + i).at_most(given.rows - 1)
@@ -165,7 +167,7 @@ def product(units: tuple[Unit, ...], dtype: str, vectors: int) -> int:
             panel = panels + (group - group % panel_rows) * unit.chunk_bytes + group % panel_rows * 4
             f.call(_transposer(unit.chunk_bytes, vectors), staged, panel, words)
 
-    def add_chunk(n: int, column: Value) -> None:
+    def add_chunk(n: int, column: IRValue) -> None:
         unit, term = units[n], terms[n]
         chunk, count = column // unit.chunk, (term.columns - column).at_most(unit.chunk)
         padding = int8.GROUP if unit is INT8 else unit.per_word

@@ -10,8 +10,8 @@ from functools import cache
 import numpy as np
 
 from comfy_nibble.kernels.cpu import blocks
-from comfy_nibble.kernels.cpu.emit import F32, I8, I32, ITEM_SIZE, Function, Value
-from comfy_nibble.kernels.cpu.jobs import Job
+from comfy_nibble.kernels.cpu.emit import F32, I8, I32, ITEM_SIZE, Function, IRValue
+from comfy_nibble.kernels.cpu.tasks import ThreadedFunction
 from comfy_nibble.kernels.formats import Format
 
 GROUP = 256
@@ -22,7 +22,7 @@ _ROUNDER = 1.5 * 2**23  # adding this leaves the nearest integer in a float32's 
 _TINY = int(np.float32(1e-30).view(np.int32))
 
 
-def _rotated(group: Value) -> Value:
+def _rotated(group: IRValue) -> IRValue:
     """16 times the rotation of a vector of 256."""
     for step in (1, 4, 16, 64):
         mate = group.pick(np.arange(GROUP) ^ step)
@@ -50,7 +50,7 @@ def _rounder(zero_point: int) -> int:
             low, high = np.arange(magnitudes.lanes).reshape(2, -1)
             magnitudes = magnitudes.pick(low).at_least(magnitudes.pick(high))
         peak[0] = peak[0].at_least(magnitudes)
-    step = peak[0].reduce(Value.at_least).cast("bitcast", F32) * (1 / 127)
+    step = peak[0].reduce(IRValue.at_least).cast("bitcast", F32) * (1 / 127)
     inverse, total = (f.constant(1.0, 16) / step).pick(np.arange(64) % 16), [f.constant(0, 64)]
     with f.range(0, padded, 64, carry=total) as i:
         codes = (floats + i * 4).load(F32, 64).times_plus(inverse, _ROUNDER + zero_point).cast("bitcast", I32)
@@ -69,7 +69,7 @@ def weight_rounder() -> int:
 @cache
 def activations(fmt: Format, dtype: str) -> int:
     """x [tokens, columns] to `out` [chunks, tokens, CHUNK] int8 and `facts` [chunks, tokens, 8 bytes]."""
-    f = Job("tokens columns x x_stride out facts")
+    f = ThreadedFunction("tokens columns x x_stride out facts")
     given = f.given
     with f.tasks() as task, f.range(task * TASK_TOKENS, ((task + 1) * TASK_TOKENS).at_most(given.tokens)) as token:
         with f.range(0, given.columns, CHUNK) as column:

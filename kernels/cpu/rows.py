@@ -5,7 +5,7 @@ from functools import cache
 
 from comfy_nibble.kernels.cpu import blocks
 from comfy_nibble.kernels.cpu.emit import F32, ITEM_SIZE, STORED_AS
-from comfy_nibble.kernels.cpu.jobs import Job
+from comfy_nibble.kernels.cpu.tasks import ThreadedFunction
 from comfy_nibble.kernels.formats import Format
 
 TASK_WEIGHTS = 1 << 19
@@ -13,7 +13,7 @@ TASK_WEIGHTS = 1 << 19
 
 @cache
 def decode(fmt: Format, dtype: str, scaled: bool, streamed: bool) -> int:
-    f = Job("blocks out weights scale")
+    f = ThreadedFunction("blocks out weights scale")
     given = f.given
     with f.tasks() as task:
         source = given.blocks + task * fmt.bytes_for(TASK_WEIGHTS)
@@ -27,7 +27,7 @@ def decode(fmt: Format, dtype: str, scaled: bool, streamed: bool) -> int:
 @cache
 def dot(fmt: Format, dtype: str, tokens: int) -> int:
     """out [tokens, rows] = scale * (x @ weight.T) + bias. x is float32, and `columns` a multiple of the span."""
-    f = Job("task_rows rows columns blocks scale x bias out")
+    f = ThreadedFunction("task_rows rows columns blocks scale x bias out")
     given, size, span = f.given, ITEM_SIZE[dtype], blocks.span(fmt)
     spans, span_bytes = given.columns // span, fmt.bytes_for(span)
     chains = min(span // 16, 4)  # independent sums hide the latency of an addition

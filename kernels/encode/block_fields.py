@@ -14,7 +14,7 @@ from comfy_nibble.kernels.formats import Format, Index
 HALF_MAX, HALF_STEP = 65504.0, 2.0**-24  # float16's largest and smallest magnitudes
 
 
-class Piece(NamedTuple):
+class BitRange(NamedTuple):
     """`width` bits of a field, from its bit `low` up, stored from bit `shift` of byte `at`."""
 
     at: Index
@@ -27,7 +27,7 @@ class Piece(NamedTuple):
 class Field:
     """An integer: its stored bits plus `bias`, or the entry of `table` that they select."""
 
-    pieces: tuple[Piece, ...]
+    pieces: tuple[BitRange, ...]
     lowest: int
     highest: int
     bias: int = 0
@@ -63,12 +63,12 @@ class Product:
         return HALF_MAX * abs(self.count.farthest)
 
 
-class _Recorder:
+class _RecordingBlock:
     def bits(self, at: Index, shift: Index, width: int) -> Field:
-        return Field((Piece(at, shift, width),), 0, (1 << width) - 1)
+        return Field((BitRange(at, shift, width),), 0, (1 << width) - 1)
 
     def i8(self, at: Index) -> Field:
-        return Field((Piece(at, 0, 8),), -128, 127)
+        return Field((BitRange(at, 0, 8),), -128, 127)
 
     def real(self, at: int) -> Product:
         return Product(self.bits(at, 0, 8) | self.bits(at + 1, 0, 8) << 8)
@@ -78,7 +78,7 @@ class _Recorder:
 
 
 @dataclass(frozen=True, eq=False)
-class Layout:
+class FieldLayout:
     """A block is `runs` runs of `length` weights that share a scale. A weight is `scale * q + offset`."""
 
     format: Format
@@ -102,21 +102,21 @@ class Layout:
             yield product.unit, self.format.block_weights
 
 
-def places(fmt: Format, piece: Piece) -> list[tuple[int, ...]]:
+def places(fmt: Format, piece: BitRange) -> list[tuple[int, ...]]:
     """The piece's byte for each weight of a block, and its shift."""
     return [tuple(np.broadcast_to(index, (fmt.runs, fmt.lanes)).ravel().tolist()) for index in (piece.at, piece.shift)]
 
 
 @cache
-def layout_of(fmt: Format) -> Layout:
-    recorder: Any = _Recorder()
+def layout_of(fmt: Format) -> FieldLayout:
+    recorder: Any = _RecordingBlock()
     parts: tuple[Any, Any, Any] = fmt.describe(recorder, np.arange(fmt.runs)[:, None], np.arange(fmt.lanes))
     runs = max((len(np.unique(8 * piece.at + piece.shift)) for piece in parts[0].count.pieces), default=1)
-    return Layout(fmt, runs, fmt.block_weights // runs, *parts)
+    return FieldLayout(fmt, runs, fmt.block_weights // runs, *parts)
 
 
 @cache
-def _spans(layout: Layout, longest: int) -> list[tuple[int, list[tuple[Field, Any]]]]:
+def _spans(layout: FieldLayout, longest: int) -> list[tuple[int, list[tuple[Field, Any]]]]:
     """Stretches of bytes that draw on the same fields: (first byte, [(field, [index, low, mask, shift] x bytes)])."""
     fmt = layout.format
     contents: list[dict[int, tuple[Field, tuple[int, ...]]]] = [{} for _ in range(fmt.block_bytes)]
@@ -135,7 +135,7 @@ def _spans(layout: Layout, longest: int) -> list[tuple[int, list[tuple[Field, An
 
 
 def pack(
-    layout: Layout,
+    layout: FieldLayout,
     longest: int,
     take: Callable[[Field, Any], Any],
     const: Callable[[Any], Any],

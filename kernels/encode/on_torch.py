@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from comfy_nibble.kernels.encode.block_fields import Field, Layout, Product, pack, places
+from comfy_nibble.kernels.encode.block_fields import Field, FieldLayout, Product, pack, places
 from comfy_nibble.kernels.encode.search import Trials, Values, search
 
 
@@ -16,7 +16,7 @@ def _constant(values: tuple[float, ...], dtype: torch.dtype, device: torch.devic
     return torch.tensor(values, dtype=dtype, device=device)
 
 
-class _Runs:
+class _TensorRuns:
     def __init__(self, weights: Tensor, importance: Tensor | None) -> None:
         self.weights, self.importance = weights, importance
 
@@ -54,12 +54,12 @@ class _Runs:
         return value.half().view(torch.int16)
 
 
-def encode_into(weight: Tensor, layout: Layout, importance: Tensor | None, out: Tensor) -> Tensor:
+def encode_into(weight: Tensor, layout: FieldLayout, importance: Tensor | None, out: Tensor) -> Tensor:
     """Fills `out` with the blocks of the contiguous `weight`. Returns the squared error and the squared norm."""
     shape = (-1, layout.runs, layout.length)
     if importance is not None:
         importance = importance.expand_as(weight).reshape(shape)
-    found = search(_Runs(weight.float().view(shape), importance), layout)
+    found = search(_TensorRuns(weight.float().view(shape), importance), layout)
     codes = {field: values.flatten(1).int() for field, values in found.codes.items()}
 
     def const(values: Any) -> Tensor:
@@ -71,7 +71,7 @@ def encode_into(weight: Tensor, layout: Layout, importance: Tensor | None, out: 
     return torch.stack((found.error.sum(), found.energy.sum()))
 
 
-def scales_in(blocks: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
+def scales_in(blocks: Tensor, layout: FieldLayout) -> tuple[Tensor, Tensor]:
     """Each run's scale and offset, [blocks, runs], from encoded blocks."""
     data = blocks.view(-1, layout.format.block_bytes)
 
@@ -90,7 +90,7 @@ def scales_in(blocks: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
     return scale, values(layout.offset) if layout.offset else torch.zeros_like(scale)
 
 
-def replace_codes(blocks: Tensor, layout: Layout, codes: Tensor) -> None:
+def replace_codes(blocks: Tensor, layout: FieldLayout, codes: Tensor) -> None:
     """Writes one uint8 code a weight into encoded blocks, which keep their scales."""
     data, codes = blocks.view(-1, layout.format.block_bytes), codes.reshape(-1, layout.format.block_weights)
     by_place = codes.T.contiguous()

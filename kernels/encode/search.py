@@ -7,37 +7,37 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from comfy_nibble.kernels.encode.block_fields import HALF_MAX, HALF_STEP, Field, Layout, Product
+from comfy_nibble.kernels.encode.block_fields import HALF_MAX, HALF_STEP, Field, FieldLayout, Product
 
-Value = Any
-Values = tuple[Value, ...]
+PerRun = Any
+Values = tuple[PerRun, ...]
 Trials = Sequence[tuple[float, float]]
-Rounder = Callable[[Value], Values]  # a weight -> its level, and what that misses it by
+Rounder = Callable[[PerRun], Values]  # a weight -> its level, and what that misses it by
 
 
 class Runs(Protocol):
     """What a back end offers. A `term` takes one weight of each run, and a function that applies its importance."""
 
-    def sums(self, term: Callable[[Value, Callable[[Value], Value]], Values]) -> Values: ...
+    def sums(self, term: Callable[[PerRun, Callable[[PerRun], PerRun]], Values]) -> Values: ...
 
     def extremes(self) -> Values:
         """Each run's lowest and highest weight."""
 
-    def each(self, term: Callable[[Value], Value]) -> Any:
+    def each(self, term: Callable[[PerRun], PerRun]) -> Any:
         """One result for each weight."""
 
-    def block_extremes(self, value: Value) -> Values:
+    def block_extremes(self, value: PerRun) -> Values:
         """The lowest and highest of `value` among the runs of each block."""
 
-    def block_sum(self, value: Value) -> Value: ...
+    def block_sum(self, value: PerRun) -> PerRun: ...
 
-    def least(self, trials: Trials, attempt: Callable[[Value, Value], Values], results: int) -> Values:
+    def least(self, trials: Trials, attempt: Callable[[PerRun, PerRun], Values], results: int) -> Values:
         """An attempt gives an error and `results` values. Run by run, those with the least error."""
 
-    def nearest(self, value: Value, levels: Sequence[float], results: Sequence[float]) -> Value:
+    def nearest(self, value: PerRun, levels: Sequence[float], results: Sequence[float]) -> PerRun:
         """The result that goes with the nearest of the ascending `levels`."""
 
-    def half_bits(self, value: Value) -> Value: ...
+    def half_bits(self, value: PerRun) -> PerRun: ...
 
 
 class Effort(NamedTuple):
@@ -83,27 +83,27 @@ EFFORTS = {
 
 class Found(NamedTuple):
     codes: dict[Field, Any]  # whole numbers, as the fields store them
-    error: Value  # the sum of squares, without importance; not finite if the format cannot hold a weight
-    energy: Value  # the weights' own sum of squares
+    error: PerRun  # the sum of squares, without importance; not finite if the format cannot hold a weight
+    energy: PerRun  # the weights' own sum of squares
 
 
-def _peak(lowest: Value, highest: Value) -> Value:
+def _peak(lowest: PerRun, highest: PerRun) -> PerRun:
     return highest.where(highest > -lowest, lowest)
 
 
-def _round(value: Value, field: Field) -> Value:
+def _round(value: PerRun, field: Field) -> PerRun:
     return value.clamp(field.lowest, field.highest).round()
 
 
-def _level(runs: Runs, value: Value, q: Field) -> Value:
+def _level(runs: Runs, value: PerRun, q: Field) -> PerRun:
     return runs.nearest(value, q.table, q.table) if q.table else _round(value, q)
 
 
-def _inverse(value: Value) -> Value:
+def _inverse(value: PerRun) -> PerRun:
     return (1 / value).where(value.abs() > 0, value)
 
 
-def _total(runs: Runs) -> Value:
+def _total(runs: Runs) -> PerRun:
     return runs.sums(lambda x, weigh: (weigh(x.new_full((), 1)),))[0]
 
 
@@ -113,7 +113,7 @@ def _moments(runs: Runs, rounded: Rounder, affine: bool) -> Values:
     Fitting the weights themselves would lose the error in float32's rounding.
     """
 
-    def terms(x: Value, weigh: Callable[[Value], Value]) -> Values:
+    def terms(x: PerRun, weigh: Callable[[PerRun], PerRun]) -> Values:
         level, miss = rounded(x)
         levels, misses = weigh(level), weigh(miss)
         return levels * level, levels * miss, misses * miss, *((levels, misses) if affine else ())
@@ -121,7 +121,7 @@ def _moments(runs: Runs, rounded: Rounder, affine: bool) -> Values:
     return runs.sums(terms)
 
 
-def _fit(runs: Runs, layout: Layout, trials: Trials, lowest: Value, highest: Value) -> Values:
+def _fit(runs: Runs, layout: FieldLayout, trials: Trials, lowest: PerRun, highest: PerRun) -> Values:
     """Each run's best unrounded scale and, if it has an offset, that offset and its mean level."""
     q, affine = layout.q, layout.offset
     extent = _peak(lowest, highest)
@@ -132,11 +132,11 @@ def _fit(runs: Runs, layout: Layout, trials: Trials, lowest: Value, highest: Val
         total = _total(runs)
     extent = extent.where(extent.abs() > 1e-15, 1e-15)
 
-    def attempt(span: Value, shift: Value) -> Values:
+    def attempt(span: PerRun, shift: PerRun) -> Values:
         step, per_step = extent / span, span / extent
         origin = lowest - step * ((q.highest - span) * 0.5 + shift)
 
-        def rounded(x: Value) -> Values:
+        def rounded(x: PerRun) -> Values:
             exact = (x - origin if affine else x) * per_step
             return (level := _level(runs, exact, q)), exact - level
 
@@ -155,12 +155,12 @@ def _fit(runs: Runs, layout: Layout, trials: Trials, lowest: Value, highest: Val
     return runs.least(trials, attempt, 3 if affine else 1)
 
 
-def _modest(slope: Value) -> Value:
+def _modest(slope: PerRun) -> PerRun:
     """A run with one important weight fits any slope, and a wild one would cost the block's other runs."""
     return slope.clamp(-0.5, 0.5)
 
 
-def _unit(runs: Runs, wanted: Value, product: Product, reach: int) -> Value:
+def _unit(runs: Runs, wanted: PerRun, product: Product, reach: int) -> PerRun:
     """The float16 whose multiples reach each run's `wanted`, a value that the weights are up to `reach` times."""
     peak = _peak(*runs.block_extremes(wanted))
     exact = peak / product.count.farthest
@@ -169,7 +169,9 @@ def _unit(runs: Runs, wanted: Value, product: Product, reach: int) -> Value:
     return size.where(exact > 0, -size).where(peak.abs() * reach > HALF_STEP / 2, 0.0)
 
 
-def _refitted(runs: Runs, layout: Layout, units: Values, counts: Values, rounded: Rounder, regain: float) -> Values:
+def _refitted(
+    runs: Runs, layout: FieldLayout, units: Values, counts: Values, rounded: Rounder, regain: float
+) -> Values:
     """The units that suit the rounded counts and codes. Only they are fine enough to hit one all-important weight."""
     q, affine, unit, count = layout.q, layout.offset, units[0], counts[0]
     squares, cross, error, *firsts = _moments(runs, rounded, bool(affine))
@@ -188,11 +190,11 @@ def _refitted(runs: Runs, layout: Layout, units: Values, counts: Values, rounded
     return (stored, _half(units[1] + lift - (stored - unit) * mean)) if affine else (stored,)
 
 
-def _half(value: Value) -> Value:
+def _half(value: PerRun) -> PerRun:
     return value.clamp(-HALF_MAX, HALF_MAX).half().float()
 
 
-def search(runs: Runs, layout: Layout) -> Found:
+def search(runs: Runs, layout: FieldLayout) -> Found:
     effort, q, affine = EFFORTS[layout.format.name], layout.q, layout.offset
     lowest, highest = runs.extremes()
     best_scale, *rest = _fit(runs, layout, effort.fits, lowest, highest)
@@ -202,7 +204,7 @@ def search(runs: Runs, layout: Layout) -> Found:
         units += (_unit(runs, rest[0], affine, 1),)
     per_unit = [_inverse(unit) for unit in units]
 
-    def counts_near(scale_nudge: Value, offset_nudge: Value) -> Values:
+    def counts_near(scale_nudge: PerRun, offset_nudge: PerRun) -> Values:
         count = _round(best_scale * per_unit[0] + scale_nudge, layout.scale.count)
         if not affine:
             return (count,)
@@ -210,21 +212,21 @@ def search(runs: Runs, layout: Layout) -> Found:
         centred = best_offset + (best_scale - count * units[0]) * mean_level
         return count, _round(centred * per_unit[1] + offset_nudge, affine.count)
 
-    def rounder(counts: Values, stored: Values = ()) -> tuple[Callable[[Value], Value], Rounder]:
+    def rounder(counts: Values, stored: Values = ()) -> tuple[Callable[[PerRun], PerRun], Rounder]:
         """A weight's place among the levels, and its rounding. It misses as if `stored` replaced the units."""
         chosen = [unit * count for unit, count in zip(units, counts, strict=True)]
         held = [unit * count for unit, count in zip(stored, counts, strict=True)] if stored else chosen
         per_scale = _inverse(chosen[0])
 
-        def place(x: Value) -> Value:
+        def place(x: PerRun) -> PerRun:
             return (x - chosen[1] if affine else x) * per_scale
 
-        def rounded(x: Value) -> Values:
+        def rounded(x: PerRun) -> Values:
             return (level := _level(runs, place(x), q)), (x - held[1] if affine else x) - held[0] * level
 
         return place, rounded
 
-    def attempt(*nudges: Value) -> Values:
+    def attempt(*nudges: PerRun) -> Values:
         counts = counts_near(*nudges)
         _, rounded = rounder(counts)
         return *runs.sums(lambda x, weigh: (weigh(miss := rounded(x)[1]) * miss,)), *counts
@@ -236,7 +238,7 @@ def search(runs: Runs, layout: Layout) -> Found:
     place_of, rounded = rounder(counts, stored)
     error, energy = runs.sums(lambda x, _: ((miss := rounded(x)[1]) * miss, x * x))
 
-    def code(x: Value) -> Value:
+    def code(x: PerRun) -> PerRun:
         return runs.nearest(place_of(x), q.table, range(len(q.table))) if q.table else _round(place_of(x), q) - q.bias
 
     codes = {q: runs.each(code)}

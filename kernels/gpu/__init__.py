@@ -1,4 +1,4 @@
-"""The back end for NVIDIA and AMD cards. A route is chosen by device, type and shape alone; see docs/gpu.md.
+"""The back end for NVIDIA and AMD cards. A route is chosen by device, type and shape alone; see docs/internals/gpu.md.
 
 Scratch comes from torch's allocator on each call. That is reuse already, and unlike a buffer of our own it is right
 for every stream, thread and CUDA graph, and is given back when ComfyUI needs the memory.

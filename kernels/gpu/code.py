@@ -16,11 +16,11 @@ ALIGNMENT = 16  # bytes: the widest load or store, and what every pointer argume
 Launch = Callable[..., None]  # (number of programs, *pointers, *sizes), all ints; runs on the current stream
 
 
-def _infix(sign: str) -> Callable[["Value", "Value | float"], "Value"]:
+def _infix(sign: str) -> Callable[["Variable", "Variable | float"], "Variable"]:
     return lambda left, right: left.code.apply(f"{{}} {sign} {{}}", left, right)
 
 
-class Value:
+class Variable:
     """`names` holds one variable, or one for each number of a strip in a language that has no vectors."""
 
     def __init__(self, code: "Code", *names: str) -> None:
@@ -39,25 +39,25 @@ class Code(ABC):
 
     def __init__(self, threads: int) -> None:
         self.threads = threads
-        self.thread, self.program = Value(self, "thread"), Value(self, "program")
+        self.thread, self.program = Variable(self, "thread"), Variable(self, "program")
         self.pointers, self.sizes = ["tables"], list[str]()
         self.tables = b""  # what the first argument must point to
         self.lines: list[str] = []
         self.known: dict[str, str] = {}
 
-    def arguments(self, pointers: str, sizes: str) -> list[Value]:
+    def arguments(self, pointers: str, sizes: str) -> list[Variable]:
         self.pointers += pointers.split()
         self.sizes += sizes.split()
-        return [Value(self, name) for name in self.pointers[1:] + self.sizes]
+        return [Variable(self, name) for name in self.pointers[1:] + self.sizes]
 
-    def table(self, entries: bytes) -> Value:
+    def table(self, entries: bytes) -> Variable:
         """A pointer to these constants."""
         entries += bytes(-len(entries) % ALIGNMENT)
         starts = range(0, len(self.tables), ALIGNMENT)
         start = next((at for at in starts if self.tables.startswith(entries, at)), len(self.tables))
         if start == len(self.tables):
             self.tables += entries
-        return Value(self, "tables") + start
+        return Variable(self, "tables") + start
 
     def let(self, expression: str) -> str:
         """A variable that holds the expression. Asking twice gives the same one, so a strip shares its loads."""
@@ -66,15 +66,15 @@ class Code(ABC):
             self.lines.append(self.SPELLING["let"].format(self.known[expression], expression))
         return self.known[expression]
 
-    def apply(self, operation: str, *operands: Value | float) -> Value:
+    def apply(self, operation: str, *operands: Variable | float) -> Variable:
         """A key of SPELLING, or a template, applied to each number."""
         template = self.SPELLING.get(operation, operation)
         columns = [self._spell(operand) for operand in operands]
         rows = ([names[i % len(names)] for names in columns] for i in range(max(map(len, columns))))
-        return Value(self, *(self.let(template.format(*row)) for row in rows))
+        return Variable(self, *(self.let(template.format(*row)) for row in rows))
 
-    def _spell(self, operand: Value | float) -> tuple[str, ...]:
-        if isinstance(operand, Value):
+    def _spell(self, operand: Variable | float) -> tuple[str, ...]:
+        if isinstance(operand, Variable):
             return operand.names
         return (self.SPELLING["real"].format(operand) if isinstance(operand, float) else str(int(operand)),)
 
@@ -83,35 +83,35 @@ class Code(ABC):
         """The whole source. Its function is named `kernel`."""
 
     @abstractmethod
-    def load(self, pointer: Value, size: int) -> list[Value]:
+    def load(self, pointer: Variable, size: int) -> list[Variable]:
         """1, 2, 4, 8 or 16 aligned bytes, as 32-bit words."""
 
     @abstractmethod
-    def store(self, pointer: Value, strip: Value, width: int, dtype: torch.dtype, live: Value) -> None:
+    def store(self, pointer: Variable, strip: Variable, width: int, dtype: torch.dtype, live: Variable) -> None:
         """Writes `width` numbers where `live`. Floats are rounded to `dtype`; int8 keeps an int's low byte."""
 
     @abstractmethod
-    def strip(self, numbers: Sequence[Value]) -> Value: ...
+    def strip(self, numbers: Sequence[Variable]) -> Variable: ...
 
     @abstractmethod
-    def rounded(self, strip: Value, dtype: torch.dtype) -> Value:
+    def rounded(self, strip: Variable, dtype: torch.dtype) -> Variable:
         """The float32 values that remain after rounding to `dtype`."""
 
     @abstractmethod
-    def strip_sum(self, strip: Value) -> Value: ...
+    def strip_sum(self, strip: Variable) -> Variable: ...
 
     @abstractmethod
-    def strip_peak(self, strip: Value) -> Value:
+    def strip_peak(self, strip: Variable) -> Variable:
         """The largest magnitude."""
 
     @abstractmethod
-    def reflect(self, strip: Value, digit: int) -> Value:
+    def reflect(self, strip: Variable, digit: int) -> Variable:
         """Numbers the 256 values of 16 threads in base 4. Each x becomes (sum of the 4 along `digit`) - 2x."""
 
     @abstractmethod
-    def program_max(self, number: Value) -> Value:
+    def program_max(self, number: Variable) -> Variable:
         """The largest int among all threads."""
 
     @abstractmethod
-    def warp_sums(self, count: int, stop: Value, terms: Callable[[Value], list[Value]]) -> list[Value]:
+    def warp_sums(self, count: int, stop: Variable, terms: Callable[[Variable], list[Variable]]) -> list[Variable]:
         """`count` sums of `terms(start)`, over start in range(0, stop, WARP) and over each WARP threads."""

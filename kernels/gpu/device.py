@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from comfy_nibble.kernels import portable
 from comfy_nibble.kernels.formats import Format
 from comfy_nibble.kernels.gpu import on_nvrtc, on_triton, samples
 from comfy_nibble.kernels.gpu.code import ALIGNMENT, Code, Launch
@@ -19,7 +20,7 @@ from comfy_nibble.kernels.gpu.programs import Kernel
 
 log = logging.getLogger(__name__)
 
-Run = Callable[..., Any]
+Proved = Callable[..., Any]  # runs a kernel or a matmul that has passed its check on this card
 Compiler = tuple[type[Code], Callable[[Code, torch.device], Launch]]
 COMPILERS: dict[str, Compiler] = {
     "Triton": (on_triton.TritonCode, on_triton.build),
@@ -37,11 +38,11 @@ def aligned(tensor: Tensor) -> Tensor:
 class Gpu:
     def __init__(self, device: torch.device, compilers: Mapping[str, Compiler], matmuls: tuple[str, ...]) -> None:
         self.device, self.compilers, self.matmuls = device, compilers, matmuls
-        self.proved: dict[Hashable, Run | None] = {}
+        self.proved: dict[Hashable, Proved | None] = {}
         self._reported: set[tuple[str, type]] = set()
         self._lock = threading.RLock()
 
-    def kernel(self, kind: type[Kernel], *fields: Hashable) -> Run | None:
+    def kernel(self, kind: type[Kernel], *fields: Hashable) -> Proved | None:
         """The `run` of `kind(*fields)`, or None if no compiler gives one that is right on this device."""
         key = kind, fields
         if key in self.proved:
@@ -50,7 +51,7 @@ class Gpu:
         title = f"{kind.__name__}({', '.join(f.name if isinstance(f, Format) else str(f) for f in fields)})"
         return self.prove(key, title, {name: partial(self._build, kernel, name) for name in self.compilers})
 
-    def _build(self, kernel: Kernel, compiler: str) -> Run:
+    def _build(self, kernel: Kernel, compiler: str) -> Proved:
         language, build = self.compilers[compiler]
         code = kernel.source(language)
         launch = build(code, self.device)
@@ -63,7 +64,7 @@ class Gpu:
         kernel.check(run, self.device)
         return run
 
-    def prove(self, key: Hashable, title: str, candidates: Mapping[str, Callable[[], Run | None]]) -> Run | None:
+    def prove(self, key: Hashable, title: str, candidates: Mapping[str, Callable[[], Proved | None]]) -> Proved | None:
         """Remembers under `key` what the first candidate returns that does not raise."""
         with self._lock, outside_capture(self.device), torch.no_grad():
             if key not in self.proved:
@@ -71,7 +72,7 @@ class Gpu:
                 self.proved[key] = next(filter(None, runs), None)
             return self.proved[key]
 
-    def _attempt(self, title: str, name: str, candidate: Callable[[], Run | None]) -> Run | None:
+    def _attempt(self, title: str, name: str, candidate: Callable[[], Proved | None]) -> Proved | None:
         try:
             return candidate()
         except torch.cuda.OutOfMemoryError:
@@ -89,7 +90,7 @@ class Gpu:
         """Has the portable route upload its constants now: it could not while a CUDA graph is being recorded."""
         if fmt not in self.proved:
             with self._lock, outside_capture(self.device):
-                samples.decoded(samples.moved(samples.any_bytes(fmt, 1, fmt.block_weights), self.device)).cpu()
+                portable.decoded(samples.moved(samples.any_bytes(fmt, 1, fmt.block_weights), self.device)).cpu()
                 self.proved[fmt] = None
 
 
@@ -101,7 +102,7 @@ def compilers_for(capability: tuple[int, int], amd: bool) -> dict[str, Compiler]
 
 
 def winning_matmuls(name: str, capability: tuple[int, int], amd: bool) -> tuple[str, ...]:
-    """The INT8 matmuls that beat this card's 16-bit one, best first. docs/gpu.md gives the reasons."""
+    """The INT8 matmuls that beat this card's 16-bit one, best first. docs/internals/gpu.md gives the reasons."""
     if amd:
         return ("kitchen",) if capability[0] == 12 else ()
     if capability == (7, 5):

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from comfy_nibble.kernels.formats import PLAIN, Packed
 from comfy_nibble.kernels.gpu import samples
-from comfy_nibble.kernels.gpu.device import Gpu, Run
+from comfy_nibble.kernels.gpu.device import Gpu, Proved
 from comfy_nibble.kernels.gpu.programs import GROUP, Rescale, Rotate
 
 TILE = 32  # cuBLASLt refuses some INT8 shapes that are no multiple of this
@@ -23,7 +23,7 @@ def fits(rows: int, outputs: int, columns: int) -> bool:
     return large and not outputs % TILE and not columns % GROUP
 
 
-def _kitchen_linear() -> Run | None:
+def _kitchen_linear() -> Proved | None:
     """Kitchen's compiled int8_linear, if ComfyUI has left it on. Its eager one is slower than the exact route."""
     from comfy_kitchen import registry
 
@@ -32,14 +32,16 @@ def _kitchen_linear() -> Run | None:
     return registry.get_implementation("int8_linear", backend) if on else None
 
 
-def _by_kitchen(int8_linear: Run, x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
+def _by_kitchen(int8_linear: Proved, x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
     # Kitchen rounds the rotated values and their scale to x's dtype, where float16 overflows or underflows.
     safe = x.bfloat16() if x.dtype == torch.float16 else x
     out: Tensor = int8_linear(safe, weight, scales, bias, x.dtype, convrot=True, convrot_groupsize=GROUP)
     return out
 
 
-def _by_torch(rotate: Run, rescale: Run, x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
+def _by_torch(
+    rotate: Proved, rescale: Proved, x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None
+) -> Tensor:
     rows, outputs = x.shape[0], weight.shape[0]
     quantized, row_scales = rotate(Packed(PLAIN[x.dtype], x.view(torch.uint8)), -rows % TILE)
     out = x.new_empty((rows, outputs))
@@ -51,7 +53,7 @@ def _by_torch(rotate: Run, rescale: Run, x: Tensor, weight: Tensor, scales: Tens
     return out
 
 
-def _checked(gpu: Gpu, matmul: Run, dtype: torch.dtype, columns: int, biased: bool) -> Run:
+def _checked(gpu: Gpu, matmul: Proved, dtype: torch.dtype, columns: int, biased: bool) -> Proved:
     x, bias = samples.normal(dtype, TILE + 1, columns), samples.normal(dtype, TILE) * biased
     x[1] = 0
     weight = (samples.normal(torch.float32, TILE, columns) * 127).clamp(-127, 127).char()
@@ -61,22 +63,22 @@ def _checked(gpu: Gpu, matmul: Run, dtype: torch.dtype, columns: int, biased: bo
     return matmul
 
 
-def matmul_for(gpu: Gpu, dtype: torch.dtype, columns: int, biased: bool) -> Run | None:
+def matmul_for(gpu: Gpu, dtype: torch.dtype, columns: int, biased: bool) -> Proved | None:
     """(x, int8 weight, its scales, bias) -> the Linear's output, or None where INT8 is wrong or slow."""
     key = dtype, columns, biased
     if key in gpu.proved:
         return gpu.proved[key]
 
-    def kitchen() -> Run | None:
+    def kitchen() -> Proved | None:
         linear = _kitchen_linear() if columns <= KITCHEN_COLUMNS else None
         return linear and _checked(gpu, partial(_by_kitchen, linear), *key)
 
-    def own() -> Run | None:
+    def own() -> Proved | None:
         rotate = gpu.kernel(Rotate, PLAIN[dtype], False, *Rotate.layout(columns))
         rescale = gpu.kernel(Rescale, dtype, biased)
         return rotate and rescale and _checked(gpu, partial(_by_torch, rotate, rescale), *key)
 
-    candidates: dict[str, Callable[[], Run | None]] = {"kitchen": kitchen, "torch": own}
+    candidates: dict[str, Callable[[], Proved | None]] = {"kitchen": kitchen, "torch": own}
     return gpu.prove(key, "the INT8 matmul", {name: candidates[name] for name in gpu.matmuls})
 
 

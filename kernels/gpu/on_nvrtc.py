@@ -8,7 +8,7 @@ from functools import cache, reduce
 import torch
 
 from comfy_nibble.kernels.gpu import driver
-from comfy_nibble.kernels.gpu.code import WARP, Code, Launch, Value
+from comfy_nibble.kernels.gpu.code import WARP, Code, Launch, Variable
 
 _WORDS = {1: "unsigned char", 2: "unsigned short", 4: "int", 8: "int2", 16: "int4"}
 
@@ -52,61 +52,61 @@ class CudaCode(Code):
         head = f'extern "C" __global__ void __launch_bounds__({self.threads}) kernel({", ".join(parameters)}) {{'
         return "\n    ".join([head, "const int program = blockIdx.x, thread = threadIdx.x;", *self.lines]) + "\n}\n"
 
-    def _numbers(self, strip: Value) -> list[Value]:
-        return [Value(self, name) for name in strip.names]
+    def _numbers(self, strip: Variable) -> list[Variable]:
+        return [Variable(self, name) for name in strip.names]
 
-    def load(self, pointer: Value, size: int) -> list[Value]:
+    def load(self, pointer: Variable, size: int) -> list[Variable]:
         if size <= 4:
             return [self.apply(f"(int)*(const {_WORDS[size]}*){{}}", pointer)]
         words = self.apply(f"*(const {_WORDS[size]}*){{}}", pointer)
         return [self.apply(f"{{}}.{field}", words) for field in "xyzw"[: size // 4]]
 
-    def _packed(self, strip: Value, dtype: torch.dtype) -> Value:
+    def _packed(self, strip: Variable, dtype: torch.dtype) -> Variable:
         """The 32-bit words that hold the strip."""
         if dtype == torch.float32:
             return self.apply("bits", strip)
         step = 4 // dtype.itemsize
-        parts = [Value(self, *(strip.names[i::step] or strip.names)) for i in range(step)]
+        parts = [Variable(self, *(strip.names[i::step] or strip.names)) for i in range(step)]
         if dtype == torch.int8:
             return self.apply("__byte_perm(__byte_perm({}, {}, 0x40), __byte_perm({}, {}, 0x40), 0x5410)", *parts)
         return self.apply(f"pack_{str(dtype).removeprefix('torch.')}({{}}, {{}})", *parts)
 
-    def store(self, pointer: Value, strip: Value, width: int, dtype: torch.dtype, live: Value) -> None:
+    def store(self, pointer: Variable, strip: Variable, width: int, dtype: torch.dtype, live: Variable) -> None:
         kind, words = _WORDS[width * dtype.itemsize], self._packed(strip, dtype).names
         value = f"make_{kind}({', '.join(words)})" if len(words) > 1 else words[0]
         self.lines.append(f"if ({live.names[0]}) *({kind}*){pointer.names[0]} = {value};")
 
-    def strip(self, numbers: Sequence[Value]) -> Value:
-        return Value(self, *(number.names[0] for number in numbers))
+    def strip(self, numbers: Sequence[Variable]) -> Variable:
+        return Variable(self, *(number.names[0] for number in numbers))
 
-    def rounded(self, strip: Value, dtype: torch.dtype) -> Value:
+    def rounded(self, strip: Variable, dtype: torch.dtype) -> Variable:
         if dtype == torch.float32:
             return strip
         halves = self.strip([word >> bit for word in self._numbers(self._packed(strip, dtype)) for bit in (0, 16)])
         return self.apply("as_half", halves) if dtype == torch.float16 else self.apply("as_float", halves << 16)
 
-    def strip_sum(self, strip: Value) -> Value:
-        return reduce(Value.__add__, self._numbers(strip))
+    def strip_sum(self, strip: Variable) -> Variable:
+        return reduce(Variable.__add__, self._numbers(strip))
 
-    def strip_peak(self, strip: Value) -> Value:
+    def strip_peak(self, strip: Variable) -> Variable:
         return reduce(lambda a, b: self.apply("fmaxf({}, {})", a, b), self._numbers(self.apply("fabsf({})", strip)))
 
-    def _across(self, operation: str, value: Value, lanes: Sequence[int]) -> Value:
+    def _across(self, operation: str, value: Variable, lanes: Sequence[int]) -> Variable:
         """Combines the threads whose numbers differ in these bits."""
         for lane in lanes:
             value = self.apply(operation, value, self.apply("__shfl_xor_sync(0xffffffffu, {}, {})", value, lane))
         return value
 
-    def reflect(self, strip: Value, digit: int) -> Value:
+    def reflect(self, strip: Variable, digit: int) -> Variable:
         step = 4 ** (digit % 2)
         if digit < 2:
-            fours = (Value(self, *strip.names[i & ~(3 * step) :: step][:4]) for i in range(16))
+            fours = (Variable(self, *strip.names[i & ~(3 * step) :: step][:4]) for i in range(16))
             sums = self.strip([self.strip_sum(four) for four in fours])
         else:
             sums = self._across("{} + {}", strip, (step, 2 * step))
         return self.apply("fmaf(-2.0f, {}, {})", strip, sums)
 
-    def program_max(self, number: Value) -> Value:
+    def program_max(self, number: Variable) -> Variable:
         warps, (peak,) = self.threads // WARP, self._across("max", number, (1, 2, 4, 8, 16)).names
         self.lines += [
             f"__shared__ int peaks[{warps}];",
@@ -115,16 +115,16 @@ class CudaCode(Code):
         ]
         return reduce(lambda a, b: self.apply("max", a, b), (self.apply("peaks[{}]", i) for i in range(warps)))
 
-    def warp_sums(self, count: int, stop: Value, terms: Callable[[Value], list[Value]]) -> list[Value]:
+    def warp_sums(self, count: int, stop: Variable, terms: Callable[[Variable], list[Variable]]) -> list[Variable]:
         sums = [f"sum{i}" for i in range(count)]
         self.lines += [f"float {name} = 0;" for name in sums]
         self.lines.append(f"for (int start = 0; start < {stop.names[0]}; start += {WARP}) {{")
         outside = dict(self.known)
-        for name, term in zip(sums, terms(Value(self, "start")), strict=True):
+        for name, term in zip(sums, terms(Variable(self, "start")), strict=True):
             self.lines.append(f"{name} += {term.names[0]};")
         self.lines.append("}")
         self.known = outside
-        return self._numbers(self._across("{} + {}", Value(self, *sums), (1, 2, 4, 8, 16)))
+        return self._numbers(self._across("{} + {}", Variable(self, *sums), (1, 2, 4, 8, 16)))
 
 
 @cache

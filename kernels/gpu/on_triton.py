@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from comfy_nibble.kernels.gpu.code import ALIGNMENT, WARP, Code, Launch, Value
+from comfy_nibble.kernels.gpu.code import ALIGNMENT, WARP, Code, Launch, Variable
 from comfy_nibble.kernels.gpu.driver import current_stream
 
 
@@ -36,61 +36,61 @@ class TritonCode(Code):
         start = ["program = tl.program_id(0)", f"thread = tl.arange(0, {self.threads})[:, None]"]
         return "\n    ".join([head, *start, *self.lines]) + "\n"
 
-    def _elements(self, pointer: Value, kind: str, count: int) -> Value:
+    def _elements(self, pointer: Variable, kind: str, count: int) -> Variable:
         # Adding zeros gives a pointer that all threads share the shape of the others.
         typed = self.apply(f"({{}} + thread * 0).to(tl.pointer_type({kind}))", pointer)
         return self.apply(f"{{}} + tl.arange(0, {count})[None, :]", typed) if count > 1 else typed
 
-    def load(self, pointer: Value, size: int) -> list[Value]:
+    def load(self, pointer: Variable, size: int) -> list[Variable]:
         if size < 4:
             return [self.apply("tl.load({}).to(tl.int32)", self._elements(pointer, f"tl.uint{8 * size}", 1))]
         return self._split(self.apply("tl.load({})", self._elements(pointer, "tl.int32", size // 4)), size // 4)
 
-    def _split(self, strip: Value, width: int) -> list[Value]:
+    def _split(self, strip: Variable, width: int) -> list[Variable]:
         if width == 1:
             return [strip]
         pairs = self.apply(f"tl.reshape({{}}, ({self.threads}, {width // 2}, 2))", strip)
         even, odd = (self._split(self.apply(f"tl.split({{}})[{i}]", pairs), width // 2) for i in (0, 1))
         return [number for pair in zip(even, odd, strict=True) for number in pair]
 
-    def store(self, pointer: Value, strip: Value, width: int, dtype: torch.dtype, live: Value) -> None:
+    def store(self, pointer: Variable, strip: Variable, width: int, dtype: torch.dtype, live: Variable) -> None:
         (target,) = self._elements(pointer, _type(dtype), width).names
         self.lines.append(f"tl.store({target}, {strip.names[0]}.to({_type(dtype)}), {live.names[0]})")
 
-    def strip(self, numbers: Sequence[Value]) -> Value:
+    def strip(self, numbers: Sequence[Variable]) -> Variable:
         if len(numbers) == 1:
             return numbers[0]
         joined = f"tl.reshape(tl.join({{}}, {{}}), ({self.threads}, {len(numbers)}))"
         return self.apply(joined, self.strip(numbers[::2]), self.strip(numbers[1::2]))
 
-    def rounded(self, strip: Value, dtype: torch.dtype) -> Value:
+    def rounded(self, strip: Variable, dtype: torch.dtype) -> Variable:
         return self.apply(f"{{}}.to({_type(dtype)}).to(tl.float32)", strip)
 
-    def strip_sum(self, strip: Value) -> Value:
+    def strip_sum(self, strip: Variable) -> Variable:
         return self.apply("tl.sum({}, 1, keep_dims=True)", strip)
 
-    def strip_peak(self, strip: Value) -> Value:
+    def strip_peak(self, strip: Variable) -> Variable:
         return self.apply("tl.max(tl.abs({}), 1, keep_dims=True)", strip)
 
-    def reflect(self, strip: Value, digit: int) -> Value:
+    def reflect(self, strip: Variable, digit: int) -> Variable:
         fours = self.apply(f"tl.reshape({{}}, ({self.threads * 4 // 4**digit}, 4, {4**digit}))", strip)
         return self.apply(f"tl.reshape(tl.sum({{0}}, 1, keep_dims=True) - 2.0 * {{0}}, ({self.threads}, 16))", fours)
 
-    def program_max(self, number: Value) -> Value:
+    def program_max(self, number: Variable) -> Variable:
         return self.apply("tl.max({}, 0, keep_dims=True)", number)
 
-    def warp_sums(self, count: int, stop: Value, terms: Callable[[Value], list[Value]]) -> list[Value]:
+    def warp_sums(self, count: int, stop: Variable, terms: Callable[[Variable], list[Variable]]) -> list[Variable]:
         sums = [f"sum{i}" for i in range(count)]
         self.lines += [f"{name} = tl.full(({self.threads}, 1), 0, tl.float32)" for name in sums]
         self.lines += ["start = program * 0", f"while start < {stop.names[0]}:"]
         outside, body = dict(self.known), len(self.lines)
-        for name, term in zip(sums, terms(Value(self, "start")), strict=True):
+        for name, term in zip(sums, terms(Variable(self, "start")), strict=True):
             self.lines.append(f"{name} = {name} + {term.names[0]}")
         self.lines[body:] = [f"    {line}" for line in [*self.lines[body:], f"start = start + {WARP}"]]
         self.known = outside
         warps = (self.threads // WARP, WARP)
         total = f"tl.broadcast_to(tl.sum(tl.reshape({{}}, {warps}), 1, keep_dims=True), {warps})"
-        return [self.apply(f"tl.reshape({total}, ({self.threads}, 1))", Value(self, name)) for name in sums]
+        return [self.apply(f"tl.reshape({total}, ({self.threads}, 1))", Variable(self, name)) for name in sums]
 
 
 def function(code: Code, folder: Path) -> Any:

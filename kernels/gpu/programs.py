@@ -12,14 +12,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from comfy_nibble.kernels import portable
 from comfy_nibble.kernels.formats import PLAIN, Format, Packed
 from comfy_nibble.kernels.gpu import samples
-from comfy_nibble.kernels.gpu.code import ALIGNMENT, WARP, Code, Launch, Value
+from comfy_nibble.kernels.gpu.code import ALIGNMENT, WARP, Code, Launch, Variable
 from comfy_nibble.kernels.gpu.strips import decode_strip
 
 STRIP = 16  # weights that a thread multiplies or rotates at a time
 GROUP = 256  # weights that one rotation mixes
 MAX_STRIPS = 2**31 - 1024  # they are counted in int32
+_LEAST_PEAK_BITS = 27 << 23  # 2**-100 as a float32, so that a row of zeros does not divide by zero
+_ROUNDER = 1.5 * 2**23  # the last bit of a sum with it is worth 1, so the sum's low byte is the nearest int8
 
 
 class Kernel(ABC):
@@ -47,15 +50,17 @@ def _addresses(*tensors: Tensor | None) -> list[int]:
     return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
 
 
-def _read(code: Code, fmt: Format, pointer: Value, index: Value, width: int = 1) -> Value:
+def _read(code: Code, fmt: Format, pointer: Variable, index: Variable, width: int = 1) -> Variable:
     return code.strip(decode_strip(code, fmt, pointer, index, width))
 
 
-def _scaled(code: Code, weights: Value, scale: Value, scaled: bool) -> Value:
+def _scaled(code: Code, weights: Variable, scale: Variable, scaled: bool) -> Variable:
     return weights * code.apply("as_float", code.load(scale, 4)[0]) if scaled else weights
 
 
-def _write(code: Code, out: Value, index: Value, strip: Value, width: int, dtype: torch.dtype, live: Value) -> None:
+def _write(
+    code: Code, out: Variable, index: Variable, strip: Variable, width: int, dtype: torch.dtype, live: Variable
+) -> None:
     code.store(out + code.apply("wide", index) * (width * dtype.itemsize), strip, width, dtype, live)
 
 
@@ -83,7 +88,7 @@ class Decode(Kernel):
         weight = samples.any_bytes(self.format, 13, max(self.format.block_weights, 32 * self.width), self.scaled)
         out = torch.zeros(weight.shape, dtype=self.dtype, device=device)
         run(samples.moved(weight, device), out)
-        torch.testing.assert_close(out.cpu(), samples.decoded(weight, self.dtype), rtol=0, atol=0, equal_nan=True)
+        torch.testing.assert_close(out.cpu(), portable.decoded(weight, self.dtype), rtol=0, atol=0, equal_nan=True)
 
 
 @dataclass(frozen=True)
@@ -99,10 +104,12 @@ class Dot(Kernel):
 
     def write(self, code: Code) -> None:
         blocks, scale, x, bias, out, outputs, strips = code.arguments("blocks scale x bias out", "outputs strips")
-        wanted, lane = code.program * (self.threads // WARP) + (code.thread >> 5), code.thread & WARP - 1
-        output, plain = code.apply("min", wanted, outputs - 1), PLAIN[self.dtype]
+        wanted = code.program * (self.threads // WARP) + (code.thread >> 5)  # the warp's number
+        lane = code.thread & (WARP - 1)
+        output = code.apply("min", wanted, outputs - 1)
+        plain = PLAIN[self.dtype]
 
-        def products(start: Value) -> list[Value]:
+        def products(start: Variable) -> list[Variable]:
             at = code.apply("min", lane + start, strips - 1)
             weights = _scaled(code, _read(code, self.format, blocks, output * strips + at, STRIP), scale, self.scaled)
             weights = code.rounded(weights, self.dtype)  # as a dense model holds them
@@ -123,7 +130,7 @@ class Dot(Kernel):
     def check(self, run: Callable[..., Any], device: torch.device) -> None:
         weight = samples.weight(self.format, 7, 768, self.scaled)
         x, bias = samples.normal(self.dtype, self.rows, 768), samples.normal(self.dtype, 7) * self.biased
-        expected = x.double() @ samples.decoded(weight, self.dtype).double().T + bias
+        expected = x.double() @ portable.decoded(weight, self.dtype).double().T + bias
         found = run(x.to(device), samples.moved(weight, device), bias.to(device) if self.biased else None)
         samples.require_close(found, expected, max(torch.finfo(self.dtype).eps, 1e-5))
 
@@ -146,7 +153,8 @@ class Rotate(Kernel):
 
     def write(self, code: Code) -> None:
         blocks, scale, out, scales, strips = code.arguments("blocks scale out scales", "strips")
-        first, places = code.program * strips, [code.thread + i * self.threads for i in range(self.passes)]
+        first = code.program * strips
+        places = [code.thread + i * self.threads for i in range(self.passes)]
         rotated = []
         for place in places:
             # ConvRot's Hadamard matrix is four reflections of a group that is read backwards, divided by 16.
@@ -156,16 +164,18 @@ class Rotate(Kernel):
         # Compared as bits, a NaN is the largest, and so reaches the output through the scale.
         peaks = (code.apply("bits", code.strip_peak(strip)) & 0x7FFFFFFF for strip in rotated)
         bits = code.program_max(reduce(lambda a, b: code.apply("max", a, b), peaks))
-        inverse = code.apply("{} / {}", 127.0, code.apply("as_float", code.apply("max", bits, 27 << 23)))  # 2**-100
+        peak = code.apply("as_float", code.apply("max", bits, _LEAST_PEAK_BITS))
+        inverse = code.apply("{} / {}", 127.0, peak)
         for place, strip in zip(places, rotated, strict=True):
-            nearest = code.apply("bits", strip * inverse + 1.5 * 2**23)  # the sum's last bit is worth 1
+            nearest = code.apply("bits", strip * inverse + _ROUNDER)
             _write(code, out, first + place, nearest, STRIP, torch.int8, place < strips)
         step = code.apply("as_float", bits) * (1 / 127 / 16)
         _write(code, scales, code.program, step, 1, torch.float32, code.thread < 1)
 
     def run(self, launch: Launch, weight: Packed, spare_rows: int = 0) -> tuple[Tensor, Tensor]:
         """int8 [rows + spare_rows, columns] and float32 [rows, 1]. Spare rows are left unwritten."""
-        blocks, (rows, columns) = weight.blocks, weight.shape
+        blocks = weight.blocks
+        rows, columns = weight.shape
         out = blocks.new_empty((rows + spare_rows, columns), dtype=torch.int8)
         scales = blocks.new_empty((rows, 1), dtype=torch.float32)
         launch(rows, *_addresses(blocks, weight.scale, out, scales), columns // STRIP)
@@ -174,7 +184,7 @@ class Rotate(Kernel):
     def check(self, run: Callable[..., Any], device: torch.device) -> None:
         weight = samples.weight(self.format, 2, self.threads * self.passes * STRIP - GROUP, self.scaled)
         out, scales = run(samples.moved(weight, device))
-        samples.require_close(out.cpu() * scales.cpu(), samples.rotated(samples.decoded(weight)), 0.501 / 127)
+        samples.require_close(out.cpu() * scales.cpu(), samples.rotated(portable.decoded(weight)), 0.501 / 127)
 
 
 @dataclass(frozen=True)
@@ -188,7 +198,9 @@ class Rescale(Kernel):
     def write(self, code: Code) -> None:
         pointers = "sums row_scales column_scales bias out"
         sums, row_scales, column_scales, bias, out, strips, per_row = code.arguments(pointers, "strips per_row")
-        wanted, width, f32 = code.program * self.threads + code.thread, self.width, PLAIN[torch.float32]
+        width = self.width
+        f32 = PLAIN[torch.float32]
+        wanted = code.program * self.threads + code.thread
         index = code.apply("min", wanted, strips - 1)
         row = code.apply("quotient", index, per_row)
         column = index - row * per_row

@@ -1,4 +1,4 @@
-"""Small operands, and the portable route's answers on the CPU, for the check that each kernel passes at first use."""
+"""Small operands and a comparison, for the check that each kernel passes at first use."""
 
 from functools import cache
 
@@ -10,12 +10,6 @@ from comfy_nibble.kernels import portable
 from comfy_nibble.kernels.formats import Format, Packed
 
 
-def decoded(weight: Packed, dtype: torch.dtype = torch.float32) -> Tensor:
-    out = weight.blocks.new_empty(weight.shape, dtype=dtype)
-    portable.decode_into(weight, out)
-    return out
-
-
 def any_bytes(fmt: Format, rows: int, columns: int, scaled: bool = False) -> Packed:
     # numpy's generator: torch's global one belongs to the user's seed.
     blocks = np.random.default_rng(0).integers(0, 256, (rows, fmt.bytes_for(columns)), np.uint8)
@@ -25,7 +19,7 @@ def any_bytes(fmt: Format, rows: int, columns: int, scaled: bool = False) -> Pac
 @cache
 def _moderate_blocks(fmt: Format) -> Tensor:
     pool = any_bytes(fmt, 1024, fmt.block_weights)
-    peaks = decoded(pool).abs().amax(1)
+    peaks = portable.decoded(pool).abs().amax(1)
     return pool.blocks[(peaks > 2**-4) & (peaks < 2**4)]
 
 

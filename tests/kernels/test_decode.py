@@ -70,3 +70,10 @@ def test_empty_strided_and_double():
     assert_same_bits(routes.decode(Packed(fmt, blocks[::2]), torch.float64), decoded("Q4_0", blocks)[::2].double())
     with pytest.raises(ValueError, match="not rows of Q4_0"):
         routes.decode(Packed(fmt, blocks[:, :20]), torch.float32)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_formats_documented_fields_fill_its_block(name):
+    fmt = FORMATS[name]
+    fields = fmt.describe.__doc__.partition(".")[0].split()
+    assert sum(int(field.partition(":")[2]) for field in fields) == fmt.block_bytes

@@ -41,7 +41,7 @@ def test_flux_layers_are_right_and_repeatable(monkeypatch, rows, fast, matmul, n
     monkeypatch.setattr(devices.GPUS[CUDA], "matmuls", (matmul,))
     x, weight, bias = operands(rows, name, outputs, columns)
     found = routes.linear(x, weight, bias, fast)
-    expected = x.double() @ samples.decoded(weight, x.dtype).double().T + bias
+    expected = x.double() @ portable.decoded(weight, x.dtype).double().T + bias
     error = (found - expected).norm() / expected.norm()
     assert 0.005 < error < 0.03 if fast and gpu.has_fast(CUDA, x.dtype) else error < 0.005
     assert torch.equal(found, routes.linear(x, weight, bias, fast))
@@ -66,7 +66,7 @@ def test_the_portable_fallback_can_start_inside_a_cuda_graph(monkeypatch):
     with torch.cuda.graph(graph):
         out = routes.decode(weight, torch.float32)
     graph.replay()
-    assert torch.equal(out, samples.decoded(weight))
+    assert torch.equal(out, portable.decoded(weight))
 
 
 @every_route
@@ -107,5 +107,5 @@ def test_a_weight_of_over_two_billion_numbers_is_addressed_to_its_end():
         pytest.skip("needs 7 GB of free memory")
     x, part, _ = operands(1, outputs=1000, columns=16384)
     weight = Packed(part.format, part.blocks.repeat(132, 1))
-    assert torch.equal(routes.decode(weight, x.dtype)[-1000:], samples.decoded(part, x.dtype))
+    assert torch.equal(routes.decode(weight, x.dtype)[-1000:], portable.decoded(part, x.dtype))
     assert torch.equal(routes.linear(x, weight)[:, -1000:], routes.linear(x, part))

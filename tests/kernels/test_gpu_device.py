@@ -99,7 +99,7 @@ def test_threads_share_one_compile_and_the_users_seed_is_left_alone(install, goo
         weight, out = samples.weight(Q4_K, rows, 256), torch.empty(rows, 256)
         together.wait()
         gpu.decode_into(weight, out)
-        return torch.equal(out, samples.decoded(weight))
+        return torch.equal(out, portable.decoded(weight))
 
     with ThreadPoolExecutor(4) as pool:
         assert all(pool.map(decodes_right, (1, 20, 30, 40)))

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from comfy_nibble.kernels import gpu
+from comfy_nibble.kernels import gpu, portable
 from comfy_nibble.kernels.formats import FORMATS, Packed
 from comfy_nibble.kernels.gpu import device as devices
 from comfy_nibble.kernels.gpu import int8, samples
@@ -62,7 +62,7 @@ def linear(state, x, weight, bias=None, fast=False):
 
 def row_error(found, x, weight, bias=None):
     """The worst row's distance from a dense model that sums in float64, relative to that row."""
-    expected = x.double() @ samples.decoded(weight, x.dtype).double().T + (0 if bias is None else bias)
+    expected = x.double() @ portable.decoded(weight, x.dtype).double().T + (0 if bias is None else bias)
     return ((found - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-300)).max()
 
 
@@ -76,7 +76,7 @@ def kinds_used(state, monkeypatch):
 def test_any_bytes_decode_to_the_references_bits(state, fmt):
     weight = samples.any_bytes(fmt, 9, 768)
     found = decode(state, weight, torch.float32)
-    assert_same_bits(found, samples.decoded(weight))
+    assert_same_bits(found, portable.decoded(weight))
     if hasattr(gguf.quants, fmt.name):
         with np.errstate(all="ignore"):
             expected = gguf.dequantize(weight.blocks.numpy(), gguf.GGMLQuantizationType[fmt.name])
@@ -86,13 +86,13 @@ def test_any_bytes_decode_to_the_references_bits(state, fmt):
 @every_format
 def test_scaled_weights_round_to_16_bits_as_in_torch(state, fmt):
     weight, dtype = samples.any_bytes(fmt, 9, 768, scaled=True), DTYPES[1 + len(fmt.name) % 2]
-    assert_same_bits(decode(state, weight, dtype), samples.decoded(weight, dtype))
+    assert_same_bits(decode(state, weight, dtype), portable.decoded(weight, dtype))
 
 
 @pytest.mark.parametrize("name", ["F32", "BF16", "F8_E4M3"])
 def test_plain_numbers_decode_in_any_shape(state, name):
     weight = samples.any_bytes(FORMATS[name], 7, 43)
-    assert_same_bits(decode(state, weight, torch.float16), samples.decoded(weight, torch.float16))
+    assert_same_bits(decode(state, weight, torch.float16), portable.decoded(weight, torch.float16))
 
 
 @every_format
@@ -108,7 +108,7 @@ def test_blocks_become_kitchens_rotated_int8(state, fmt):
 
     weight = samples.weight(fmt, 2, 512)
     found, scales = state.kernel(Rotate, fmt, False, *Rotate.layout(512))(samples.moved(weight, state.device))
-    expected, expected_scales = quantize_int8_convrot_weight(samples.decoded(weight), 256)
+    expected, expected_scales = quantize_int8_convrot_weight(portable.decoded(weight), 256)
     torch.testing.assert_close(scales.cpu(), expected_scales, rtol=1e-5, atol=0)
     apart = (found.cpu().int() - expected).abs()
     assert apart.max() <= 1 and apart.sum() <= 8  # ties may fall either way
@@ -119,7 +119,7 @@ def test_long_rows_are_rotated_whole(state, columns):
     weight = samples.weight(FORMATS["F8_E4M3"], 2, columns, scaled=True)
     rotate = state.kernel(Rotate, weight.format, True, *Rotate.layout(columns))
     found, scales = rotate(samples.moved(weight, state.device))
-    samples.require_close(found.cpu() * scales.cpu(), samples.rotated(samples.decoded(weight)), 0.501 / 127)
+    samples.require_close(found.cpu() * scales.cpu(), samples.rotated(portable.decoded(weight)), 0.501 / 127)
 
 
 @every_dtype

@@ -35,7 +35,7 @@ from pathlib import Path
 runpy.run_path(sys.argv[1])
 import gguf, numpy, torch
 from comfy_nibble.kernels import routes
-from comfy_nibble.kernels.cpu import jobs
+from comfy_nibble.kernels.cpu import tasks
 from comfy_nibble.kernels.formats import FORMATS, Packed
 
 torch.set_num_threads(2)
@@ -44,10 +44,10 @@ blocks = gguf.quantize(weights, gguf.GGMLQuantizationType.Q8_0)
 expected = torch.from_numpy(gguf.dequantize(blocks, gguf.GGMLQuantizationType.Q8_0))
 
 def launch():
-    jobs._launcher.cache_clear()  # as in a new process
+    tasks._launcher.cache_clear()  # as in a new process
     assert routes.decode(Packed(FORMATS["Q8_0"], torch.from_numpy(blocks)), torch.float32).equal(expected)
-    assert jobs._launcher.cache_info().currsize == 1
-    return bool(jobs._launcher().stats.cache_hits)
+    assert tasks._launcher.cache_info().currsize == 1
+    return bool(tasks._launcher().stats.cache_hits)
 
 def cut(pattern, share):
     [path] = Path(os.environ["NUMBA_CACHE_DIR"]).rglob(pattern)

@@ -14,12 +14,12 @@ from llvmlite import ir
 from numba.extending import intrinsic
 
 from comfy_nibble.kernels.cpu import threads
-from comfy_nibble.kernels.cpu.emit import I64, Function, Value
+from comfy_nibble.kernels.cpu.emit import I64, Function, IRValue
 
 _scratch = torch.empty(0, dtype=torch.uint8, device="cpu")  # guarded by threads.lock
 
 
-class Job(Function):
+class ThreadedFunction(Function):
     """A kernel for `run`. `fields` names its int64 arguments, which it finds in `given`."""
 
     def __init__(self, fields: str) -> None:
@@ -29,7 +29,7 @@ class Job(Function):
         self.given = SimpleNamespace(**{name: (self.counter + 8 * i).load(I64) for i, name in enumerate(names, 1)})
 
     @contextmanager
-    def tasks(self) -> Iterator[Value]:
+    def tasks(self) -> Iterator[IRValue]:
         with self.claims(self.counter, self.given.tasks) as task:
             yield task
 
