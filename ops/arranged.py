@@ -1,21 +1,22 @@
 """A matrix, or a bank of experts, that is stored in pieces, in another order or without its last rows.
 
 Putting it in order would copy it out of its file. So the blocks stay, and a product's input or output is arranged.
-Needs no ComfyUI.
+Stored pickles name `Swap`, `Pad`, `Piece` and `Params`.
 """
 
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from itertools import accumulate
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from comfy_kitchen import tensor as kitchen
+from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor
 
-from comfy_nibble.ops import ggml
+from comfy_nibble.kernels.formats import FORMATS
+from comfy_nibble.ops import layout, parts
 
 LAYOUT = "NibbleArrangedGGML"
 
@@ -28,12 +29,18 @@ class Swap:
     a: int
     b: int
     start: int = 0
-    dim: int = 0
+    dim: int = 0  # 0 for rows, 1 for columns
 
     def __call__(self, tensor: Tensor, dim: int) -> Tensor:
-        kept, moved = tensor.movedim(dim, -1).tensor_split([self.start], -1)
-        moved = moved.unflatten(-1, (self.groups, self.a, self.b, -1)).transpose(-3, -2).flatten(-4)
-        return (torch.cat([kept, moved], -1) if self.start else moved).movedim(-1, dim).contiguous()
+        kept, swapped = tensor.movedim(dim, -1).tensor_split([self.start], -1)
+        grids = swapped.unflatten(-1, (self.groups, self.a, self.b, -1))
+        result = grids.transpose(-3, -2).flatten(-4)
+        if self.start:
+            result = torch.cat([kept, result], -1)
+        return result.movedim(-1, dim).contiguous()
+
+    def inverse(self) -> "Swap":
+        return dataclasses.replace(self, a=self.b, b=self.a)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,13 +56,24 @@ class Pad:
 
 @dataclasses.dataclass(frozen=True)
 class Piece:
+    """One stored GGML tensor."""
+
     qtype: str
     shape: tuple[int, ...]
     start: int  # among the weight's bytes
 
     @property
     def size(self) -> int:
-        return ggml.format_named(self.qtype).bytes_for(math.prod(self.shape))
+        return FORMATS[self.qtype].bytes_for(math.prod(self.shape))
+
+    def read(self, qdata: Tensor, dtype: torch.dtype) -> QuantizedTensor:
+        own_bytes = qdata.narrow(0, self.start, self.size)
+        blocks, params = layout.laid_out(own_bytes, FORMATS[self.qtype], self.shape, dtype)
+        return QuantizedTensor(blocks, layout.LAYOUT, params)
+
+    def of_expert(self, index: int) -> "Piece":
+        bytes_each = self.size // self.shape[0]
+        return Piece(self.qtype, self.shape[1:], self.start + bytes_each * index)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,76 +85,87 @@ class Params(kitchen.BaseLayoutParams):
         return []
 
 
-def _read(piece: Piece, qdata: Tensor, dtype: torch.dtype) -> Any:
-    return ggml.from_blocks(qdata.narrow(0, piece.start, piece.size), piece.qtype, piece.shape, dtype)
+class ArrangedLayout(kitchen.QuantizedLayout):
+    Params = Params
+
+    @classmethod
+    def dequantize(cls, qdata: Tensor, params: kitchen.BaseLayoutParams) -> Tensor:
+        decoded = [piece.read(qdata, params.orig_dtype).dequantize() for piece in params.pieces]
+        return _in_order(decoded, params.arrangement)
+
+    @classmethod
+    def get_plain_tensors(cls, qtensor: QuantizedTensor) -> tuple[Tensor, ...]:
+        return (parts.codes(qtensor),)
+
+    @classmethod
+    def state_dict_tensors(cls, qdata: Tensor, params: kitchen.BaseLayoutParams) -> dict[str, Tensor]:
+        return {"": qdata}
+
+
+kitchen.register_layout_class(LAYOUT, ArrangedLayout)
 
 
 def _joined(tensors: list[Tensor], dim: int) -> Tensor:
     return tensors[0] if len(tensors) == 1 else torch.cat(tensors, dim)
 
 
-class Layout(kitchen.QuantizedLayout):
-    Params = Params
-
-    @classmethod
-    def dequantize(cls, qdata: Tensor, params: Any) -> Any:
-        stored = _joined([_read(piece, qdata, params.orig_dtype).dequantize() for piece in params.pieces], -2)
-        return params.arrangement(stored, params.arrangement.dim - 2)
-
-    @classmethod
-    def get_plain_tensors(cls, qtensor: Any) -> tuple[Tensor, ...]:
-        return (qtensor._qdata,)
-
-    @classmethod
-    def state_dict_tensors(cls, qdata: Tensor, params: Any) -> dict[str, Tensor]:
-        return {"": qdata}
+def _in_order(pieces: list[Tensor], arrangement: Swap | Pad) -> Tensor:
+    """The axes count from the end, since a bank has one more at the front."""
+    return arrangement(_joined(pieces, -2), arrangement.dim - 2)
 
 
-kitchen.register_layout_class(LAYOUT, Layout)
-
-
-def bytes_of(tensors: Sequence[Any]) -> tuple[Tensor, list[int]]:
+def bytes_of(tensors: Sequence[Tensor]) -> tuple[Tensor, list[int]]:
     """One run of bytes that holds these GGML tensors, and where each starts. A copy, unless they share a storage."""
-    blocks = [ggml.blocks(tensor).view(-1) for tensor in tensors]
-    if any(each.untyped_storage() is not blocks[0].untyped_storage() for each in blocks):
-        return torch.cat(blocks), list(accumulate(map(len, blocks[:-1]), initial=0))
-    starts = [int(each.storage_offset()) for each in blocks]
-    first, end = min(starts), max(start + len(each) for start, each in zip(starts, blocks, strict=True))
-    return blocks[0].as_strided((end - first,), (1,), first), [start - first for start in starts]
+    runs = [parts.codes(tensor).view(-1) for tensor in tensors]
+    if any(run.untyped_storage() is not runs[0].untyped_storage() for run in runs):
+        return torch.cat(runs), list(accumulate(map(len, runs[:-1]), initial=0))
+    starts = [int(run.storage_offset()) for run in runs]
+    first = min(starts)
+    end = max(start + len(run) for start, run in zip(starts, runs, strict=True))
+    return runs[0].as_strided((end - first,), (1,), first), [start - first for start in starts]
 
 
-def of(tensors: Sequence[Any], arrangement: Swap | Pad) -> Any:
+def of(tensors: Sequence[Tensor], arrangement: Swap | Pad) -> Tensor:
     """Stands for the rows of these GGML tensors, joined and then arranged."""
     qdata, starts = bytes_of(tensors)
-    pieces = tuple(Piece(t._params.qtype, tuple(t.shape), start) for t, start in zip(tensors, starts, strict=True))
-    stored = _joined([torch.empty(piece.shape, device="meta") for piece in pieces], -2)
-    shape = tuple(arrangement(stored, arrangement.dim - 2).shape)
-    return kitchen.QuantizedTensor(qdata, LAYOUT, Params(None, tensors[0].dtype, shape, pieces, arrangement))
+    pieces = tuple(
+        Piece(parts.packed(tensor).format.name, tuple(tensor.shape), start)
+        for tensor, start in zip(tensors, starts, strict=True)
+    )
+    shape = _in_order([torch.empty(piece.shape, device="meta") for piece in pieces], arrangement).shape
+    weight: Tensor = QuantizedTensor(qdata, LAYOUT, Params(None, tensors[0].dtype, tuple(shape), pieces, arrangement))
+    return weight
 
 
-def changed(weight: Any, **changes: Any) -> Any:
-    return kitchen.QuantizedTensor(weight._qdata, LAYOUT, dataclasses.replace(weight._params, **changes))
+def changed(weight: QuantizedTensor, **changes: object) -> Tensor:
+    """The same bytes, with other parameters."""
+    other: Tensor = QuantizedTensor(parts.codes(weight), LAYOUT, dataclasses.replace(weight.params, **changes))
+    return other
 
 
-def is_arranged(weight: Any) -> bool:
-    return getattr(weight, "_layout_cls", None) == LAYOUT
+def is_arranged(weight: Tensor) -> bool:
+    return parts.layout_name(weight) == LAYOUT
 
 
-def source(weight: Any) -> Any:
-    """The first piece, as the GGML tensor that is stored. Any other weight is returned as it is."""
-    return _read(weight._params.pieces[0], weight._qdata, weight.dtype) if is_arranged(weight) else weight
+def pieces_of(weight: QuantizedTensor) -> list[Tensor]:
+    """The GGML tensors that are stored."""
+    return [piece.read(parts.codes(weight), weight.dtype) for piece in weight.params.pieces]
 
 
-def expert(bank: Any, i: int) -> Any:
-    """`bank[i]`, sharing its blocks."""
-    pieces = (Piece(p.qtype, p.shape[1:], p.start + p.size // p.shape[0] * i) for p in bank._params.pieces)
-    return changed(bank, orig_shape=tuple(bank.shape[1:]), pieces=tuple(pieces))
+def source(weight: Tensor) -> Tensor:  # OLD
+    return pieces_of(weight)[0] if is_arranged(weight) else weight  # OLD
 
 
-def multiply(x: Tensor, weight: Any, product: Callable[[Tensor, Any], Tensor]) -> Tensor:
+def expert(bank: QuantizedTensor, index: int) -> Tensor:
+    """`bank[index]`, sharing its blocks."""
+    pieces = tuple(piece.of_expert(index) for piece in bank.params.pieces)
+    return changed(bank, orig_shape=tuple(bank.shape[1:]), pieces=pieces)
+
+
+def multiply(x: Tensor, weight: QuantizedTensor, product: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
     """x [..., K] @ weight.T, given the same product for a GGML matrix."""
-    arrangement = weight._params.arrangement
+    arrangement = weight.params.arrangement
     if arrangement.dim == 1:
-        x = dataclasses.replace(arrangement, a=arrangement.b, b=arrangement.a)(x, -1)
-    y = _joined([product(x, _read(piece, weight._qdata, weight.dtype)) for piece in weight._params.pieces], -1)
+        x = arrangement.inverse()(x, -1)
+    y = _joined([product(x, piece) for piece in pieces_of(weight)], -1)
     return arrangement(y, -1) if arrangement.dim == 0 else y

@@ -1,79 +1,98 @@
-"""torch.distributed's collectives on quantized tensors. They carry the codes and their scales, or raise."""
+"""torch.distributed's collectives on quantized tensors. They carry the codes and their scales, or raise.
+
+The handlers have the signatures of the `c10d` operations, which return their outputs and a handle to wait on.
+"""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from comfy_kitchen import tensor as kitchen
-from torch import Tensor
+from comfy_kitchen.tensor import QuantizedTensor
+from torch import ScriptObject, Tensor
+from torch._ops import OpOverload
 
-from comfy_nibble.ops.copying import format_of, planes, why_read_only
-from comfy_nibble.ops.layout import has_whole_rows, is_ggml
+from comfy_nibble.ops import parts
+
+_Result = tuple[object, ScriptObject]
 
 
-def _bytes(tensor: Any) -> list[Tensor]:
+def run(func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> _Result:
+    """These operations do not declare what they write to, so on a decoded copy they would silently do nothing."""
+    if func.name() not in _HANDLERS:
+        raise RuntimeError(f"{func} cannot work on a quantized tensor. Work on its .dequantize() instead.")
+    args = [dist.ProcessGroup.unbox(arg) if isinstance(arg, ScriptObject) else arg for arg in args]
+    return _HANDLERS[func.name()](*args, **kwargs)
+
+
+def _bytes(tensor: QuantizedTensor) -> list[Tensor]:
     """gloo takes no FP8, and sends a strided tensor in storage order."""
-    return [part.view(-1).view(torch.uint8) for part in planes(tensor).values()]
+    return [plane.view(-1).view(torch.uint8) for plane in parts.planes(tensor).values()]
 
 
-def _agree(group: Any, sent: Any, written: Sequence[Any]) -> None:
+def _can_exchange(sent: Tensor, written: Sequence[Tensor]) -> bool:
+    for tensor in (sent, *written):
+        if not isinstance(tensor, QuantizedTensor) or parts.format_of(tensor) != parts.format_of(sent):
+            return False
+        if not all(plane.is_contiguous() for plane in parts.planes(tensor).values()):
+            return False
+    return not any(map(parts.why_read_only, written))
+
+
+def _agree(group: "dist.ProcessGroup", sent: Tensor, written: Sequence[Tensor]) -> None:
     """Two formats can be of one size, so the ranks compare theirs first. All of them raise, or none."""
-    tensors = [sent, *written]
-    sound = all(isinstance(t, kitchen.QuantizedTensor) and format_of(t) == format_of(sent) for t in tensors)
-    sound = sound and all(part.is_contiguous() for t in tensors for part in planes(t).values())
-    sound = sound and not any(map(why_read_only, written))
-    digest = hashlib.sha256(repr(format_of(sent)).encode()).digest() if sound else bytes(32)
+    is_sound = _can_exchange(sent, written)
+    digest = hashlib.sha256(repr(parts.format_of(sent)).encode()).digest() if is_sound else bytes(32)
     mine = torch.tensor(list(digest), dtype=torch.uint8, device=sent.device)
     everyone = [torch.empty_like(mine) for _ in range(group.size())]
     dist.all_gather(everyone, mine, group)
-    if not sound or any(not torch.equal(theirs, mine) for theirs in everyone):
+    if not is_sound or any(not torch.equal(theirs, mine) for theirs in everyone):
         raise RuntimeError(
             "A collective on quantized tensors needs the same format and shape on every rank, and contiguous, "
             "writable tensors to receive into."
         )
 
 
-def _waited(works: Sequence[Any]) -> Any:
+def _waited(works: Sequence["dist.Work"]) -> ScriptObject:
     for work in works:
         work.wait()
     return works[-1].boxed()
 
 
-def _broadcast(tensors: Sequence[Any], group: Any, root: int, *_: Any, **__: Any) -> Any:
-    (tensor,), source = tensors, dist.get_global_rank(group, root)
+def _broadcast(tensors: Sequence[Tensor], group: "dist.ProcessGroup", root: int, *_: object, **__: object) -> _Result:
+    (tensor,) = tensors
     _agree(group, tensor, [] if group.rank() == root else [tensor])
-    return tensors, _waited([dist.broadcast(part, source, group, async_op=True) for part in _bytes(tensor)])
+    sender = dist.get_global_rank(group, root)
+    works = [dist.broadcast(plane, sender, group, async_op=True) for plane in _bytes(tensor)]
+    return tensors, _waited(works)
 
 
-def _all_gather(outputs: Sequence[Sequence[Any]], inputs: Sequence[Any], group: Any, *_: Any, **__: Any) -> Any:
-    (written,), (sent,) = outputs, inputs
+def _all_gather(
+    outputs: Sequence[Sequence[Tensor]], inputs: Sequence[Tensor], group: "dist.ProcessGroup", *_: object, **__: object
+) -> _Result:
+    (written,) = outputs
+    (sent,) = inputs
     _agree(group, sent, written)
-    parts = zip(*map(_bytes, (sent, *written)), strict=True)
-    return outputs, _waited([dist.all_gather(others, mine, group, async_op=True) for mine, *others in parts])
+    by_plane = zip(_bytes(sent), *map(_bytes, written), strict=True)
+    works = [dist.all_gather(others, mine, group, async_op=True) for mine, *others in by_plane]
+    return outputs, _waited(works)
 
 
-def _all_gather_rows(output: Any, sent: Any, group: Any, *_: Any, **__: Any) -> Any:
-    if not all(is_ggml(tensor) and has_whole_rows(tensor) for tensor in (output, sent)):
+def _all_gather_rows(output: Tensor, sent: Tensor, group: "dist.ProcessGroup", *_: object, **__: object) -> _Result:
+    if not all(parts.is_ggml(tensor) and parts.has_whole_rows(tensor) for tensor in (output, sent)):
         raise RuntimeError(
             "Only rows of GGML blocks can be gathered into one tensor, since other formats have a scale for each "
             "tensor. Use all_gather with a list."
         )
     rows = len(sent)
-    return output, _all_gather([[output[i : i + rows] for i in range(0, len(output), rows)]], [sent], group)[1]
+    shares = [output[start : start + rows] for start in range(0, len(output), rows)]
+    _shares, work = _all_gather([shares], [sent], group)
+    return output, work
 
 
-_HANDLERS: dict[str, Any] = {
+_HANDLERS: dict[str, Callable[..., _Result]] = {
     "c10d::broadcast_": _broadcast,
     "c10d::allgather_": _all_gather,
     "c10d::_allgather_base_": _all_gather_rows,
 }
-
-
-def run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """These operations do not declare what they write to, so on a decoded copy they would silently do nothing."""
-    if func.name() not in _HANDLERS:
-        raise RuntimeError(f"{func} cannot work on a quantized tensor. Work on its .dequantize() instead.")
-    args = [dist.ProcessGroup.unbox(arg) if isinstance(arg, torch.ScriptObject) else arg for arg in args]
-    return _HANDLERS[func.name()](*args, **kwargs)

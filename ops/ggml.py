@@ -2,15 +2,16 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from comfy_nibble.errors import NibbleError
 from comfy_nibble.kernels.formats import FORMATS, Format
-from comfy_nibble.ops.layout import LAYOUT, Layout, has_whole_rows, is_ggml, packed
-from comfy_nibble.ops.tensor import QuantizedTensor, wrap
+from comfy_nibble.ops import parts
+from comfy_nibble.ops.layout import LAYOUT, Layout
+from comfy_nibble.ops.parts import has_whole_rows, is_ggml, packed
+from comfy_nibble.ops.tensor import GGMLTensor, wrap
 
 __all__ = ["LAYOUT", "Layout", "blocks", "from_blocks", "has_whole_rows", "is_ggml", "packed", "quantize"]
 
@@ -21,9 +22,10 @@ def format_named(qtype: str) -> Format:
     return FORMATS[qtype.upper()]
 
 
-def from_blocks(blocks: Tensor, qtype: str, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Any:
+def from_blocks(blocks: Tensor, qtype: str, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
     """A tensor of `shape` and `dtype` whose storage is the uint8 tensor `blocks`. Nothing is copied."""
-    fmt, shape = format_named(qtype), tuple(shape)
+    fmt = format_named(qtype)
+    shape = tuple(shape)
     weights = math.prod(shape)
     if blocks.dtype != torch.uint8 or not blocks.is_contiguous():
         raise NibbleError(f"The blocks must be a contiguous uint8 tensor; these are {blocks.dtype}, {blocks.stride()}.")
@@ -35,7 +37,7 @@ def from_blocks(blocks: Tensor, qtype: str, shape: Sequence[int], dtype: torch.d
     return wrap(blocks, fmt, shape, dtype)
 
 
-def quantize(weight: Tensor, qtype: str, importance: Tensor | None = None) -> Any:
+def quantize(weight: Tensor, qtype: str, importance: Tensor | None = None) -> Tensor:
     """Encodes a float tensor. `importance` has one non-negative number for each weight of a row."""
     fmt = format_named(qtype)
     if weight.numel() % fmt.block_weights:
@@ -44,10 +46,9 @@ def quantize(weight: Tensor, qtype: str, importance: Tensor | None = None) -> An
             "weights. Choose a type with smaller blocks."
         )
     qdata, params = Layout.quantize(weight, fmt.name, importance)
-    return QuantizedTensor(qdata, LAYOUT, params)
+    return GGMLTensor(qdata, LAYOUT, params)
 
 
-def blocks(weight: Any) -> Tensor:
+def blocks(weight: Tensor) -> Tensor:
     """The weight's bytes, as a uint8 tensor that shares its storage."""
-    qdata: Tensor = weight._qdata
-    return qdata
+    return parts.codes(weight)

@@ -6,71 +6,81 @@ from typing import Any
 import torch
 from comfy_kitchen import tensor as kitchen
 from torch import Tensor
+from torch._ops import OpOverload
 
-from comfy_nibble.ops import collectives, copying
-from comfy_nibble.ops import tensor as blocks
-from comfy_nibble.ops.layout import SEALED, is_ggml
+from comfy_nibble.ops import collectives, copying, parts
+from comfy_nibble.ops.tensor import GGMLTensor, decoded_view, refuse_writes
 
 aten = torch.ops.aten
-_WHOLE = (aten.detach.default, aten.to.dtype, aten.to.dtype_layout)  # views that are the tensor itself
+_WHOLE_VIEWS = (aten.detach.default, aten.to.dtype, aten.to.dtype_layout)  # views that are the tensor itself
 
 
-class QuantizedTensor(kitchen.QuantizedTensor):
-    """A tensor of another layout (FP8, say) under the rules of ops/tensor.py. Kitchen still does its arithmetic."""
+def guarded(tensor: Tensor) -> Tensor:
+    """The same tensor object, which from now on copies, and refuses to be written to, as a GGML tensor does."""
+    if type(tensor) is kitchen.QuantizedTensor:
+        tensor.__class__ = GGMLTensor if parts.is_ggml(tensor) else GuardedTensor
+    return tensor
+
+
+def seal(weight: kitchen.QuantizedTensor) -> None:
+    """Holds for the weight's views too, but not for its copies."""
+    guarded(weight)
+    if parts.is_ggml(weight):
+        parts.set_params(weight, dataclasses.replace(weight.params, sealed=True))
+    else:
+        weight.sealed = True
+
+
+class GuardedTensor(kitchen.QuantizedTensor):
+    """What `guarded` makes of a tensor of another layout (FP8, say). Kitchen still does its arithmetic."""
 
     sealed = False
     detached_view = False
     data = copying.data
 
-    def _copy_with(self, qdata: Tensor | None = None, params: Any = None, clone_params: bool = True) -> Any:
+    def _copy_with(
+        self, qdata: Tensor | None = None, params: kitchen.BaseLayoutParams | None = None, clone_params: bool = True
+    ) -> Tensor:
         return guarded(super()._copy_with(qdata, params, clone_params))
 
-    def requantize_from_float(self, tensor: Tensor, **kwargs: Any) -> Any:
+    def requantize_from_float(self, tensor: Tensor, **kwargs: object) -> kitchen.QuantizedTensor:
         if self.sealed:
-            raise RuntimeError(f"This tensor {SEALED}, so it cannot be quantized again.")
+            raise RuntimeError(f"This tensor {parts.SEALED}, so it cannot be quantized again.")
         return super().requantize_from_float(tensor, **kwargs)
 
     @staticmethod
-    def __tensor_unflatten__(*args: Any) -> Any:
+    def __tensor_unflatten__(*args: object) -> Tensor:
         return guarded(kitchen.QuantizedTensor.__tensor_unflatten__(*args))
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: OpOverload, types: object, args: Any = (), kwargs: Any = None) -> object:
         kwargs = kwargs or {}
         if func is aten.copy_.default:
             return copying.copy_(*args, **kwargs)
         if func.namespace == "c10d":
             return collectives.run(func, args, kwargs)
         if func._schema.is_mutable:
-            blocks.refuse_writes(func, args, kwargs)
+            refuse_writes(func, args, kwargs)
         if not func.is_view:
             return super().__torch_dispatch__(func, types, args, kwargs)
-        with torch.inference_mode(args[0].is_inference()):  # torch wants a view to be of its base's kind
+        base = args[0]
+        with torch.inference_mode(base.is_inference()):  # torch wants a view to be of its base's kind
             view = super().__torch_dispatch__(func, types, args, kwargs)
             if not isinstance(view, kitchen.QuantizedTensor):
-                return blocks.decoded_view(func, args, kwargs)
-        return _as_view(guarded(view), args[0], func in _WHOLE)
+                return decoded_view(func, args, kwargs)
+        _mark_as_view(guarded(view), base, is_whole=func in _WHOLE_VIEWS)
+        return view
 
 
-def _as_view(view: Any, base: Any, is_whole: bool) -> Any:
+GuardedTensor.__name__ = parts.PINNABLE_NAME
+QuantizedTensor = GuardedTensor  # its name in stored pickles
+
+
+def _mark_as_view(view: kitchen.QuantizedTensor, base: GuardedTensor, is_whole: bool) -> None:
     """Kitchen gives a view the same codes but a copy of the scales, so a write would pair new codes with old scales."""
-    if view is not base and view._qdata.untyped_storage() is base._qdata.untyped_storage():
-        view.sealed, view.detached_view = base.sealed, base.detached_view or not is_whole
-        if is_whole:
-            view._params = dataclasses.replace(base._params, orig_dtype=view.dtype)
-    return view
-
-
-def guarded(tensor: Any) -> Any:
-    """The same tensor object, which from now on copies, and refuses to be written to, as a GGML tensor does."""
-    if type(tensor) is kitchen.QuantizedTensor:
-        tensor.__class__ = blocks.QuantizedTensor if is_ggml(tensor) else QuantizedTensor
-    return tensor
-
-
-def seal(weight: Any) -> None:
-    """Holds for the weight's views too, but not for its copies."""
-    if is_ggml(guarded(weight)):
-        weight._params = dataclasses.replace(weight._params, sealed=True)
-    else:
-        weight.sealed = True
+    if view is base or parts.codes(view).untyped_storage() is not parts.codes(base).untyped_storage():
+        return
+    view.sealed = base.sealed
+    view.detached_view = base.detached_view or not is_whole
+    if is_whole:
+        parts.set_params(view, dataclasses.replace(base.params, orig_dtype=view.dtype))

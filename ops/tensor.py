@@ -2,27 +2,33 @@
 
 import copy
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from types import NotImplementedType
+from typing import Any, TypeVar
 
 import torch
 from comfy_kitchen import tensor as kitchen
+from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor
+from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from comfy_nibble.kernels import routes
 from comfy_nibble.kernels.formats import PLAIN, Format
-from comfy_nibble.ops import collectives, copying
-from comfy_nibble.ops.layout import LAYOUT, Layout, has_whole_rows, is_ggml, packed, storage_shape
+from comfy_nibble.ops import collectives, copying, parts
+from comfy_nibble.ops.layout import LAYOUT, BlockParams, Layout, laid_out
 
 aten = torch.ops.aten
-Handler = Callable[..., Any]  # returns NotImplemented to leave the operation to the decoded tensor
-_HANDLERS: dict[Any, Handler] = {}
-_FRESH = {"detached_view": False, "sealed": False}  # what new blocks do not inherit
+
+Handled = Tensor | NotImplementedType  # NotImplemented leaves the operation to the decoded tensor
+_Handler = TypeVar("_Handler", bound=Callable[..., object])
+_HANDLERS: dict[OpOverload, Callable[..., object]] = {}
+_UNFLAGGED = {"detached_view": False, "sealed": False}  # new blocks do not inherit these
 
 
-class QuantizedTensor(kitchen.QuantizedTensor):
-    """Kitchen's tensor, but it sees every operation first. It keeps kitchen's name because ComfyUI pins by name.
+class GGMLTensor(QuantizedTensor):
+    """Kitchen's tensor, but it sees every operation first.
 
     Kitchen asks only the layout of an operation's first quantized argument, and runs what that does not know on a
     decoded copy, where a write is lost.
@@ -30,105 +36,134 @@ class QuantizedTensor(kitchen.QuantizedTensor):
 
     data = copying.data
 
-    def _copy_with(self, qdata: Tensor | None = None, params: Any = None, clone_params: bool = True) -> Any:
-        return _changed(self, self._qdata if qdata is None else qdata, params)
+    def _copy_with(
+        self, qdata: Tensor | None = None, params: BlockParams | None = None, clone_params: bool = True
+    ) -> "GGMLTensor":
+        return GGMLTensor(parts.codes(self) if qdata is None else qdata, LAYOUT, params or self.params)
 
     @staticmethod
-    def __tensor_unflatten__(inner_tensors: Any, ctx: Any, outer_size: Any, outer_stride: Any) -> Any:
-        return QuantizedTensor(inner_tensors["_qdata"], LAYOUT, Layout.Params(**ctx["non_tensor_fields"]))
+    def __tensor_unflatten__(inner_tensors: dict[str, Tensor], ctx: dict[str, Any], *_: object) -> "GGMLTensor":
+        (qdata,) = inner_tensors.values()
+        return GGMLTensor(qdata, LAYOUT, BlockParams(**ctx["non_tensor_fields"]))
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: OpOverload, types: object, args: Any = (), kwargs: Any = None) -> object:
         return _run(func, args, kwargs or {})
 
-    def __reduce_ex__(self, protocol: Any) -> Any:  # torch's own would look for a storage behind `data_ptr`
-        return _rebuilt, (vars(self),)
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return _rebuilt, (vars(self),)  # torch's own would look for a storage behind `data_ptr`
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        return _rebuilt(copy.deepcopy(self.__dict__, memo))
+    def __deepcopy__(self, memo: dict[int, object]) -> "GGMLTensor":
+        return _rebuilt(copy.deepcopy(vars(self), memo))
 
 
-def _rebuilt(attributes: dict[str, Any]) -> Any:
-    tensor = QuantizedTensor(attributes["_qdata"], LAYOUT, attributes["_params"])
-    tensor.__dict__.update(attributes)
+GGMLTensor.__name__ = parts.PINNABLE_NAME
+
+
+def _rebuilt(attributes: dict[str, Any]) -> GGMLTensor:
+    """Pickles name this function."""
+    tensor: GGMLTensor = parts.from_attributes(GGMLTensor, attributes)
     return tensor
 
 
 class _Repeated(Tensor):
     """A GGML matrix expanded over a batch, which is how torch multiplies a strided input by it."""
 
-    matrix: Any
+    matrix: Tensor
 
     @staticmethod
-    def __new__(cls, matrix: Any, shape: Sequence[int]) -> "_Repeated":
-        strides = (*[0] * (len(shape) - 2), *matrix.stride())
+    def __new__(cls, matrix: Tensor, shape: Sequence[int]) -> "_Repeated":
+        batch_strides = [0] * (len(shape) - 2)
+        strides = (*batch_strides, *matrix.stride())
         self = Tensor._make_wrapper_subclass(cls, shape, strides, dtype=matrix.dtype, device=matrix.device)
         self.matrix = matrix
         return self
 
+    def _decoded(self) -> Tensor:
+        return _read_only(_all_decoded(self.matrix).expand(self.shape))
+
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if func is aten.view.default and tuple(args[1][-2:]) == args[0].matrix.shape and -1 not in args[1]:
-            return cls(args[0].matrix, args[1])
-        if func is aten.bmm.default and not isinstance(args[0], cls):
-            return _product(args[0], args[1].matrix)
-        args, kwargs = tree_map_only(cls, lambda t: _read_only(_dense(t.matrix).expand(t.shape)), (args, kwargs or {}))
+    def __torch_dispatch__(cls, func: OpOverload, types: object, args: Any = (), kwargs: Any = None) -> object:  # type: ignore[override]
+        if func is aten.view.default:
+            repeated, shape = args
+            if tuple(shape[-2:]) == repeated.matrix.shape and -1 not in shape:
+                return cls(repeated.matrix, shape)
+        if func is aten.bmm.default:
+            left, right = args
+            if not isinstance(left, cls):
+                return _product(left, right.matrix)
+        args, kwargs = tree_map_only(cls, cls._decoded, (args, kwargs or {}))
         return func(*args, **kwargs)
 
 
-def wrap(blocks: Tensor, fmt: Format, shape: Sequence[int], dtype: torch.dtype, detached_view: bool = False) -> Any:
-    rows, columns = storage_shape(fmt, shape)
-    params = Layout.Params(None, dtype, tuple(shape), fmt.name, detached_view=detached_view)
-    return QuantizedTensor(blocks.view(rows, fmt.bytes_for(columns)), LAYOUT, params)
+def wrap(blocks: Tensor, fmt: Format, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """A GGML tensor on these uint8 blocks. `ggml.from_blocks` checks its arguments first."""
+    qdata, params = laid_out(blocks, fmt, shape, dtype)
+    return GGMLTensor(qdata, LAYOUT, params)
 
 
-def _changed(weight: Any, qdata: Tensor, params: Any = None, **changes: Any) -> Any:
-    return QuantizedTensor(qdata, LAYOUT, dataclasses.replace(params or weight._params, **changes))
+def _changed(weight: QuantizedTensor, qdata: Tensor, **changes: object) -> Tensor:
+    return GGMLTensor(qdata, LAYOUT, dataclasses.replace(weight.params, **changes))
 
 
-def _dense(values: Any) -> Any:
-    return tree_map_only(kitchen.QuantizedTensor, lambda tensor: tensor.dequantize().contiguous(), values)
+def _all_decoded(nest: Any) -> Any:
+    """Tensors, or an operation's arguments, with each quantized tensor decoded."""
+    return tree_map_only(QuantizedTensor, lambda tensor: tensor.dequantize().contiguous(), nest)
 
 
-def _read_only(view: Tensor) -> Any:
+def _read_only(view: Tensor) -> Tensor:
     """A view of a decoded copy, as a GGML tensor of plain numbers, so that a write to it raises."""
     if view.dtype not in PLAIN:
         return view
     numbers = view.clone(memory_format=torch.contiguous_format).flatten().view(torch.uint8)
-    return wrap(numbers, PLAIN[view.dtype], view.shape, view.dtype, detached_view=True)
+    qdata, params = laid_out(numbers, PLAIN[view.dtype], view.shape, view.dtype)
+    return GGMLTensor(qdata, LAYOUT, dataclasses.replace(params, detached_view=True))
 
 
-def refuse_writes(func: Any, args: Any, kwargs: dict[str, Any]) -> None:
-    given = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
-    written = [given.get(a.name) for a in func._schema.arguments if a.alias_info and a.alias_info.is_write]
-    if any(isinstance(tensor, kitchen.QuantizedTensor) for tensor in tree_leaves(written)):
+# ---- Dispatch
+
+
+def refuse_writes(func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    declared = func._schema.arguments
+    given = {argument.name: value for argument, value in zip(declared, args, strict=False)} | kwargs
+    written = [given.get(each.name) for each in declared if each.alias_info and each.alias_info.is_write]
+    if any(isinstance(tensor, QuantizedTensor) for tensor in tree_leaves(written)):
         raise RuntimeError(f"{func} cannot write to a quantized tensor. Work on its .dequantize() instead.")
 
 
-def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def decoded_view(func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> object:
+    decomposed = func.decompose(*args, **kwargs)  # inference mode leaves this to us
+    if decomposed is not NotImplemented:
+        return decomposed
+    return tree_map_only(Tensor, _read_only, func(*_all_decoded(args), **_all_decoded(kwargs)))
+
+
+def _run(func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> object:
     if func.is_view and args[0].is_inference() != torch.is_inference_mode_enabled():
         with torch.inference_mode(args[0].is_inference()):  # torch wants a view to be of its base's kind
             return _run(func, args, kwargs)
-    if func in _HANDLERS and (result := _HANDLERS[func](*args, **kwargs)) is not NotImplemented:
-        return result
+    if func in _HANDLERS:
+        result = _HANDLERS[func](*args, **kwargs)
+        if result is not NotImplemented:
+            return result
     if func.namespace == "c10d":
         return collectives.run(func, args, kwargs)
     refuse_writes(func, args, kwargs)
-    return decoded_view(func, args, kwargs) if func.is_view else func(*_dense(args), **_dense(kwargs))
+    if func.is_view:
+        return decoded_view(func, args, kwargs)
+    return func(*_all_decoded(args), **_all_decoded(kwargs))
 
 
-def decoded_view(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    if (result := func.decompose(*args, **kwargs)) is not NotImplemented:  # inference mode leaves this to us
-        return result
-    return tree_map_only(Tensor, _read_only, func(*_dense(args), **_dense(kwargs)))
+def _run_for_kitchen(func: OpOverload, _: QuantizedTensor, args: Sequence[Any], kwargs: dict[str, Any]) -> object:
+    """ComfyUI's streaming buffers hold our layout in kitchen's own class."""
+    return _run(func, args, kwargs)
 
 
-def _handles(*funcs: Any) -> Callable[[Handler], Handler]:
-    def register(handler: Handler) -> Handler:
+def _handles(*funcs: OpOverload) -> Callable[[_Handler], _Handler]:
+    def register(handler: _Handler) -> _Handler:
         for func in funcs:
             _HANDLERS[func] = handler
-            # ComfyUI's streaming buffers hold our layout in kitchen's own class.
-            kitchen.register_layout_op(func, Layout)(lambda _, args, kwargs, func=func: _run(func, args, kwargs))
+            kitchen.register_layout_op(func, Layout)(functools.partial(_run_for_kitchen, func))
         return handler
 
     return register
@@ -138,91 +173,102 @@ def _handles(*funcs: Any) -> Callable[[Handler], Handler]:
 
 
 @_handles(aten.detach.default, aten.alias.default)
-def _alias(weight: Any) -> Any:
-    return _changed(weight, weight._qdata.detach())
+def _alias(weight: Tensor) -> Tensor:
+    return _changed(weight, parts.codes(weight).detach())
 
 
 @_handles(aten.clone.default)
-def _clone(weight: Any, **_: Any) -> Any:
-    return _changed(weight, weight._qdata.clone(), **_FRESH)
+def _clone(weight: Tensor, **_: object) -> Tensor:
+    return _changed(weight, parts.codes(weight).clone(), **_UNFLAGGED)
 
 
 @_handles(aten._to_copy.default)
-def _to(weight: Any, dtype: Any = None, device: Any = None, non_blocking: bool = False, **_: Any) -> Any:
-    if not (dtype or weight.dtype).is_floating_point:
+def _to(
+    weight: Tensor,
+    dtype: torch.dtype | None = None,
+    device: torch.device | None = None,
+    non_blocking: bool = False,
+    **_: object,
+) -> Handled:
+    dtype = dtype or weight.dtype
+    if not dtype.is_floating_point:
         return NotImplemented
-    qdata = weight._qdata.to(device, non_blocking=non_blocking, copy=True)
-    return _changed(weight, qdata, orig_dtype=dtype or weight.dtype, **_FRESH)
+    qdata = parts.codes(weight).to(device, non_blocking=non_blocking, copy=True)
+    return _changed(weight, qdata, orig_dtype=dtype, **_UNFLAGGED)
 
 
 @_handles(aten.to.dtype)
 def _to_dtype(
-    weight: Any, dtype: torch.dtype, non_blocking: bool = False, copy: bool = False, *_: Any, **__: Any
-) -> Any:
+    weight: Tensor, dtype: torch.dtype, non_blocking: bool = False, copy: bool = False, *_: object, **__: object
+) -> Handled:
     if copy or dtype == weight.dtype or not dtype.is_floating_point:
         return NotImplemented
-    return _changed(weight, weight._qdata, orig_dtype=dtype)  # a cast needs no new blocks
+    return _changed(weight, parts.codes(weight), orig_dtype=dtype)  # a cast needs no new blocks
 
 
 @_handles(aten.empty_like.default)
-def _empty_like(weight: Any, dtype: Any = None, **options: Any) -> Any:
-    if not (dtype or weight.dtype).is_floating_point:
+def _empty_like(weight: Tensor, dtype: torch.dtype | None = None, **options: Any) -> Handled:
+    dtype = dtype or weight.dtype
+    if not dtype.is_floating_point:
         return NotImplemented
-    qdata = torch.empty_like(weight._qdata, **options)
-    return _changed(weight, qdata, orig_dtype=dtype or weight.dtype, **_FRESH)
+    return _changed(weight, torch.empty_like(parts.codes(weight), **options), orig_dtype=dtype, **_UNFLAGGED)
 
 
 @_handles(aten._pin_memory.default)
-def _pin(weight: Any, *_: Any) -> Any:
-    return _changed(weight, weight._qdata.pin_memory(), **_FRESH)
+def _pin(weight: Tensor, *_: object) -> Tensor:
+    return _changed(weight, parts.codes(weight).pin_memory(), **_UNFLAGGED)
 
 
 @_handles(aten.is_pinned.default)
-def _is_pinned(weight: Any, *_: Any) -> Any:
-    return weight._qdata.is_pinned()
+def _is_pinned(weight: Tensor, *_: object) -> bool:
+    return parts.codes(weight).is_pinned()
 
 
 _handles(aten.copy_.default)(copying.copy_)
 
 
 @_handles(aten.t.default)
-def _t(weight: Any) -> Any:
-    if weight.ndim != 2:
-        return NotImplemented
-    return _changed(
-        weight, weight._qdata, orig_shape=tuple(weight.shape)[::-1], transposed=not weight._params.transposed
-    )
+def _t(weight: Tensor) -> Handled:
+    return _transposed(weight) if weight.ndim == 2 else NotImplemented
+
+
+def _transposed(matrix: Tensor) -> Tensor:
+    rows, columns = matrix.shape
+    return _changed(matrix, parts.codes(matrix), orig_shape=(columns, rows), transposed=not parts.is_transposed(matrix))
 
 
 @_handles(aten.transpose.int)
-def _transpose(weight: Any, first: int, second: int) -> Any:
+def _transpose(weight: Tensor, first: int, second: int) -> Handled:
     return _t(weight) if (first - second) % 2 else NotImplemented
 
 
 @_handles(aten.permute.default)
-def _permute(weight: Any, order: Sequence[int]) -> Any:
+def _permute(weight: Tensor, order: Sequence[int]) -> Handled:
     return _t(weight) if order and order[0] % 2 else NotImplemented
 
 
 @_handles(aten.view.default, aten._unsafe_view.default)
-def _view(weight: Any, shape: Sequence[int]) -> Any:
-    if weight._params.transposed:
+def _view(weight: Tensor, shape: Sequence[int]) -> Handled:
+    if parts.is_transposed(weight):
         return NotImplemented
-    shape = torch.empty(weight.shape, device="meta").view(shape).shape
-    view = wrap(weight._qdata, packed(weight).format, shape, weight.dtype)
-    return _changed(weight, view._qdata, orig_shape=tuple(shape))
+    shape = torch.empty(weight.shape, device="meta").view(shape).shape  # works out a -1, or raises
+    stored = parts.packed(weight)
+    qdata, _ = laid_out(stored.blocks, stored.format, shape, weight.dtype)
+    return _changed(weight, qdata, orig_shape=tuple(shape))
 
 
 @_handles(aten.expand.default)
-def _expand(weight: Any, shape: Sequence[int], **_: Any) -> Any:
-    return _Repeated(weight, shape) if _is_matrix(weight) and tuple(shape[-2:]) == weight.shape else NotImplemented
+def _expand(weight: Tensor, shape: Sequence[int], **_: object) -> Handled:
+    if not _is_matrix(weight) or tuple(shape[-2:]) != weight.shape:
+        return NotImplemented
+    return _Repeated(weight, shape)
 
 
 @_handles(aten.slice.Tensor)
-def _slice(weight: Any, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> Any:
-    if dim % weight.ndim or step != 1 or not has_whole_rows(weight):
+def _slice(weight: Tensor, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> Handled:
+    if dim % weight.ndim or step != 1 or not parts.has_whole_rows(weight):
         return NotImplemented
-    qdata = weight._qdata[start:end]
+    qdata = parts.codes(weight)[start:end]
     return _changed(weight, qdata, orig_shape=(len(qdata), *weight.shape[1:]))
 
 
@@ -230,42 +276,54 @@ def _slice(weight: Any, dim: int = 0, start: int | None = None, end: int | None 
 
 
 @_handles(aten.embedding.default)
-def _embedding(table: Any, ids: Tensor, *_: Any, **__: Any) -> Any:
-    if not (is_ggml(table) and has_whole_rows(table) and table.ndim == 2):
+def _embedding(table: Tensor, ids: Tensor, *_: object, **__: object) -> Handled:
+    if not (parts.is_ggml(table) and parts.has_whole_rows(table) and table.ndim == 2):
         return NotImplemented
-    rows = packed(table)._replace(blocks=table._qdata.index_select(0, ids.flatten()))
+    stored = parts.packed(table)
+    rows = stored._replace(blocks=stored.blocks.index_select(0, ids.flatten()))
     return routes.decode(rows, table.dtype).view(*ids.shape, table.shape[1])
 
 
-def _is_matrix(weight: Any) -> bool:
+def _is_matrix(weight: Tensor) -> bool:
     """A 2-D GGML tensor whose stored rows are its rows or, if it is transposed, its columns."""
-    return is_ggml(weight) and weight.ndim == 2 and len(weight._qdata) == weight.shape[int(weight._params.transposed)]
+    if not parts.is_ggml(weight) or weight.ndim != 2:
+        return False
+    stored_axis = 1 if parts.is_transposed(weight) else 0
+    return len(parts.codes(weight)) == weight.shape[stored_axis]
 
 
 @_handles(aten.linear.default)
-def _linear(x: Any, weight: Any, bias: Any = None) -> Any:
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Handled:
     if not _is_matrix(weight) or (bias is not None and bias.shape != weight.shape[:1]):
         return NotImplemented
-    x, bias = _dense((x, bias))
-    if not weight._params.transposed:
-        return routes.linear(x, packed(weight), bias)
-    y = routes.matmul(x, packed(weight))
+    return _times_transposed(x, weight, bias)
+
+
+def _times_transposed(x: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
+    x, bias = _all_decoded((x, bias))
+    if not parts.is_transposed(matrix):
+        return routes.linear(x, parts.packed(matrix), bias)
+    y = routes.matmul(x, parts.packed(matrix))
     return y if bias is None else y.add_(bias)
 
 
 @_handles(aten.mm.default, aten.matmul.default)
-def _product(left: Any, right: Any) -> Any:
+def _product(left: Tensor, right: Tensor) -> Handled:
     if _is_matrix(right):
-        return _linear(left, _t(right))
+        return _times_transposed(left, _transposed(right))
     if _is_matrix(left) and right.ndim == 2:
-        return _linear(_dense(right).T, left).T.contiguous()
+        return _times_transposed(_all_decoded(right).T, left).T.contiguous()
     return NotImplemented
 
 
 @_handles(aten.addmm.default)
-def _addmm(addend: Any, left: Any, right: Any, beta: float = 1, alpha: float = 1) -> Any:
+def _addmm(addend: Tensor, left: Tensor, right: Tensor, beta: float = 1, alpha: float = 1) -> Handled:
     if _is_matrix(right) and alpha == beta == 1 and addend.shape == right.shape[1:]:
-        return _linear(left, _t(right), addend)
-    if (y := _product(left, right)) is NotImplemented:
-        return y
-    return y.mul_(alpha).add_(_dense(addend), alpha=beta) if beta else y.mul_(alpha)  # beta 0 ignores even NaN
+        return _times_transposed(left, _transposed(right), addend)
+    y = _product(left, right)
+    if not isinstance(y, Tensor):
+        return NotImplemented
+    y.mul_(alpha)
+    if beta:  # with 0, torch ignores even a NaN in the addend
+        y.add_(_all_decoded(addend), alpha=beta)
+    return y

@@ -22,10 +22,11 @@ from comfy_nibble.errors import ModelFileError
 from comfy_nibble.ops.mapped import leases
 
 _PATIENCE = 2.0  # seconds for a writer that was let in to show whether it changes anything
-_SAMPLES, _SAMPLE_BYTES = 16, 256
+_SAMPLES = 16
+_SAMPLE_BYTES = 256
 
 
-class _State(NamedTuple):
+class _FileState(NamedTuple):
     size: int
     modified: int  # a copy can set it back
     changed: int  # it cannot, but a new name or permission changes this too
@@ -40,7 +41,7 @@ class WatchedFile:
         self._position = threading.Lock()
         self._known = self._state()
         self._samples: list[bytes] | None = None
-        self._is_spoiled = False
+        self._was_changed = False
         self._was_leased = False
 
     def sample(self, start: int, size: int) -> bytes:
@@ -49,13 +50,16 @@ class WatchedFile:
             self._file.seek(start)
             return self._file.read(size)
 
+    def status(self) -> os.stat_result:
+        return os.fstat(self._file.fileno())
+
     def has_changed(self) -> bool:
         now = self._state()
-        if now != self._known and not self._is_spoiled:
+        if now != self._known and not self._was_changed:
             looks_the_same = (now.size, now.modified) == (self._known.size, self._known.modified)
-            self._is_spoiled = not looks_the_same or self._samples not in (None, self._spread_samples())
+            self._was_changed = not looks_the_same or self._samples not in (None, self._spread_samples())
             self._known = now
-        return self._is_spoiled
+        return self._was_changed
 
     def require_unchanged(self) -> None:
         """Within `in_use`, it also does what `keep` does."""
@@ -82,9 +86,9 @@ class WatchedFile:
                 self.path, "changed on disk after it was loaded. Wait until it is fully written, then run again."
             )
 
-    def _state(self) -> _State:
-        status = os.fstat(self._file.fileno())
-        return _State(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    def _state(self) -> _FileState:
+        status = self.status()
+        return _FileState(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
     def _spread_samples(self) -> list[bytes]:
         stride = self._known.size // _SAMPLES
