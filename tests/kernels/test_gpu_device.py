@@ -70,17 +70,20 @@ def test_with_no_working_compiler_every_route_is_portable_after_one_log_line(ins
         assert torch.equal(gpu.linear(x, weight, None, True), portable.linear(x, weight, None, False))
     assert not gpu.has_fast(CPU, torch.float32)
     (line,) = caplog.messages
-    assert "Triton failed for Dot(Q4_K" in line and line.endswith("Failed to find C compiler")
+    assert "Triton failed for Dot(Q4_K" in line
+    assert line.endswith("Failed to find C compiler")
 
 
 def test_a_saturating_int8_matmul_keeps_the_exact_route(install, good, monkeypatch, caplog):
     install(Right=good)
-    assert gpu.has_fast(CPU, torch.float32) and not gpu.has_fast(CPU, torch.float64)
+    assert gpu.has_fast(CPU, torch.float32)
+    assert not gpu.has_fast(CPU, torch.float64)
     install(Right=good)
     monkeypatch.setattr(torch, "_int_mm", lambda a, b: (a.int() @ b.int()).clamp(-(2**15), 2**15 - 1))
     weight, x = samples.weight(Q4_K, 32, 1024), samples.normal(torch.float32, 32, 1024)
     assert torch.equal(gpu.linear(x, weight, None, True), portable.linear(x, weight, None, False))
-    assert not gpu.has_fast(CPU, torch.float32) and len(caplog.messages) == 1
+    assert not gpu.has_fast(CPU, torch.float32)
+    assert len(caplog.messages) == 1
 
 
 def test_running_out_of_memory_does_not_change_the_route(install, good):
@@ -103,7 +106,8 @@ def test_threads_share_one_compile_and_the_users_seed_is_left_alone(install, goo
 
     with ThreadPoolExecutor(4) as pool:
         assert all(pool.map(decodes_right, (1, 20, 30, 40)))
-    assert len(builds) == 1 and torch.equal(seed, torch.get_rng_state())
+    assert len(builds) == 1
+    assert torch.equal(seed, torch.get_rng_state())
 
 
 def test_a_drivers_error_is_raised_with_its_text(good):
@@ -120,7 +124,8 @@ def test_scratch_stays_within_what_is_reported(install, good, rows, fast):
         out = gpu.linear(x, weight, None, fast)
     events = sorted(trace.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     held = torch.tensor([event.nbytes() for event in events if event.name() == "[memory]"]).cumsum(0)
-    assert held[-1] == out.nbytes and held.max() - out.nbytes <= gpu.scratch_bytes(rows, weight.shape, x.dtype, fast)
+    assert held[-1] == out.nbytes
+    assert held.max() - out.nbytes <= gpu.scratch_bytes(rows, weight.shape, x.dtype, fast)
 
 
 CARDS = """
@@ -165,8 +170,10 @@ def test_the_capture_mode_is_relaxed_for_a_first_use_and_then_restored(good, mon
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: current[-1])
     monkeypatch.setattr(torch.cuda, "stream", switch_to)
     with driver.outside_capture(torch.device("cuda", 0)):
-        assert driver.library().is_relaxed() and current[-1] == "side"
-    assert not driver.library().is_relaxed() and current == ["recording"]
+        assert driver.library().is_relaxed()
+        assert current[-1] == "side"
+    assert not driver.library().is_relaxed()
+    assert current == ["recording"]
 
 
 def test_without_triton_nvidia_gets_nvrtc(monkeypatch):

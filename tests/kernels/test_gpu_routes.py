@@ -56,7 +56,8 @@ def decode(state, weight, dtype):
 def linear(state, x, weight, bias=None, fast=False):
     bias = None if bias is None else bias.to(state.device)
     out = gpu.linear(x.to(state.device), samples.moved(weight, state.device), bias, fast).cpu()
-    assert out.dtype == x.dtype and out.shape == (*x.shape[:-1], weight.shape[0])
+    assert out.dtype == x.dtype
+    assert out.shape == (*x.shape[:-1], weight.shape[0])
     return out
 
 
@@ -111,7 +112,8 @@ def test_blocks_become_kitchens_rotated_int8(state, fmt):
     expected, expected_scales = quantize_int8_convrot_weight(portable.decoded(weight), 256)
     torch.testing.assert_close(scales.cpu(), expected_scales, rtol=1e-5, atol=0)
     apart = (found.cpu().int() - expected).abs()
-    assert apart.max() <= 1 and apart.sum() <= 8  # ties may fall either way
+    assert apart.max() <= 1
+    assert apart.sum() <= 8  # ties may fall either way
 
 
 @pytest.mark.parametrize("columns", [3072, 5120, int8.MAX_COLUMNS])
@@ -157,7 +159,8 @@ def test_int8_is_close_on_zero_huge_and_outlying_rows(state, monkeypatch, dtype)
     x, bias = hard_rows(dtype).view(5, 7, 512), samples.normal(dtype, 32) / 1000
     found = linear(state, x, weight, bias, fast=True)
     assert 0.005 < row_error(found, x, weight, bias) < 0.04
-    assert torch.equal(found[0, 0], bias) and (found[..., 5] == bias[5]).all()
+    assert torch.equal(found[0, 0], bias)
+    assert (found[..., 5] == bias[5]).all()
     assert state.proved[Rescale, (dtype, True)]
 
 

@@ -19,7 +19,8 @@ FAST = pytest.mark.parametrize("fast", [False, True], ids=["exact", "fast"])
 
 def check(found, x, dense, bias=None, fast=False, roundings=1):
     expected = F.linear(x.double(), dense.double(), None if bias is None else bias.double())
-    assert found.dtype == x.dtype and found.shape == expected.shape
+    assert found.dtype == x.dtype
+    assert found.shape == expected.shape
     limit = roundings**0.5 * ROUNDING[x.dtype] + fast * INT8_ERROR
     assert (found - expected).norm() <= limit * expected.norm()
     assert (found - expected).abs().max() <= 8 * limit * expected.square().mean().sqrt()  # no stray element
@@ -64,7 +65,8 @@ def test_a_number_that_is_not_finite_spoils_its_own_row_only(spoiler, fast):
     weight, x = tame_weight("Q4_K", 40, 512)[0], noise(64, 512)
     x[5, 300] = spoiler
     finite = routes.linear(x, weight, None, fast).isfinite()
-    assert not finite[5].any() and finite.sum() == 63 * 40
+    assert not finite[5].any()
+    assert finite.sum() == 63 * 40
 
 
 @pytest.mark.parametrize("tokens", [1, 64])
@@ -117,9 +119,8 @@ def test_a_low_rank_branch_adds_to_a_slice(tokens, rank, dtype):
     expected[..., 10:80] += x[..., 100:].double() @ down.double().T @ up.double().T
     low_rank.add(y[..., 10:80], x[..., 100:], down, up)
     assert (y - expected).norm() < ROUNDING[dtype] * expected.norm()
-    assert torch.equal(y[..., :10].double(), expected[..., :10]) and torch.equal(
-        y[..., 80:].double(), expected[..., 80:]
-    )
+    assert torch.equal(y[..., :10].double(), expected[..., :10])
+    assert torch.equal(y[..., 80:].double(), expected[..., 80:])
 
 
 @FAST

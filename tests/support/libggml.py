@@ -70,7 +70,8 @@ def quantize(weight, qtype, imatrix=None):
 def dequantize(blocks, qtype):
     """uint8 (..., bytes a row) -> float32 (..., columns)."""
     _, traits = types()[qtype]
-    assert blocks.dtype == torch.uint8 and blocks.shape[-1] % traits.block_bytes == 0
+    assert blocks.dtype == torch.uint8
+    assert blocks.shape[-1] % traits.block_bytes == 0
     blocks = blocks.contiguous()
     weight = torch.empty(*blocks.shape[:-1], blocks.shape[-1] // traits.block_bytes * traits.block_weights)
     traits.to_float(blocks.data_ptr(), weight.data_ptr(), weight.numel())
