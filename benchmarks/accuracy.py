@@ -57,7 +57,8 @@ def vit() -> Subject:
 def ddpm_cifar() -> Subject:
     from comfy_nibble.tests.support import ddpm
 
-    model, times = ddpm.published(), torch.arange(50, 1000, 120)
+    model = ddpm.published()
+    times = torch.arange(50, 1000, 120)
     kept = (1 - torch.linspace(1e-4, 0.02, 1000)).cumprod(0)[times].view(-1, 1, 1, 1)
     noisy = kept.sqrt() * pictures() + (1 - kept).sqrt() * noise(8, 3, 32, 32, seed=3)
     return model, lambda: model(noisy, times).sample
@@ -70,7 +71,8 @@ def demo() -> Subject:
     from comfy_nibble.demo import model as toy
     from comfy_nibble.tests.support import tiny_models
 
-    patcher, calls = comfy.sd.load_diffusion_model(str(WEIGHTS)), []
+    patcher = comfy.sd.load_diffusion_model(str(WEIGHTS))
+    calls = []
     model = patcher.model.diffusion_model
     with model.register_forward_pre_hook(lambda _, *given: calls.append(given), with_kwargs=True):
         for seed, subject in enumerate(toy.SUBJECTS[:3]):
@@ -120,7 +122,8 @@ def main() -> None:
             model, output = SUBJECTS[name]()
             expected = output()
             for preset in options.presets:
-                weights, errors = quantized_layers(model, preset), []
+                weights = quantized_layers(model, preset)
+                errors = []
                 for fast in (False, True):
                     with routed(weights, fast):
                         errors.append(float((output() - expected).norm() / expected.norm()))

@@ -54,7 +54,8 @@ def run(name: str, dtype: str, options: argparse.Namespace) -> None:
         natives: dict[str, Any] = {kind: field.native(kind) for kind in options.native}
         for case in cases:
             adapters = [getattr(contest, kind)(rank) for kind, rank, count in case.adapters for _ in range(count)]
-            ours, sample = field.ours(options.compute, adapters), field.sampler(*case[:4])
+            ours = field.ours(options.compute, adapters)
+            sample = field.sampler(*case[:4])
             others = {"dense": field.dense} | ({} if adapters else natives)
             runs: dict[str, Callable[[], object]] = {"peer": partial(field.sample_as_the_peer, sample, ours.patches)}
             runs |= {label: partial(sample, model) for label, model in (others | {"ours": ours}).items()}

@@ -22,7 +22,8 @@ from comfy_nibble.commands.layer_bench import contestants, peer
 from comfy_nibble.kernels import meters, routes
 from comfy_nibble.kernels.formats import FORMATS, Packed
 from comfy_nibble.loaders.model import load_model
-from comfy_nibble.ops.layout import packed, storage_shape
+from comfy_nibble.ops.ggml import packed
+from comfy_nibble.ops.layout import storage_shape
 from comfy_nibble.ops.modules.packed_layer import stored_layers
 from comfy_nibble.ops.weights import marker_tensor
 from comfy_nibble.tests.support import tiny_models
@@ -80,7 +81,9 @@ def write_model(
     path: Path, family: str, sizes: dict[str, int], preset: str
 ) -> tuple[dict[str, Packed], dict[str, Tensor]]:
     """Returns the quantized weights, on the device, and the other tensors."""
-    writer, quantized, others = gguf.GGUFWriter(path, family), {}, {}
+    writer = gguf.GGUFWriter(path, family)
+    quantized = {}
+    others = {}
     for key, shape in tiny_models.shapes(family, **sizes).items():
         fmt = FORMATS[_type_of(key, shape, preset)]
         if fmt.name == "F32":
@@ -116,7 +119,10 @@ def with_adapters(model: Any, adapters: Sequence[Adapter]) -> Any:
 
 class Contest:
     def __init__(self, path: Path, family: str, sizes: dict[str, int], preset: str, dtype: torch.dtype) -> None:
-        self.path, self.family, self.sizes, self.dtype = path, family, sizes, dtype
+        self.path = path
+        self.family = family
+        self.sizes = sizes
+        self.dtype = dtype
         self.shapes = tiny_models.shapes(family, **sizes)
         self.quantized, self.others = write_model(path, family, sizes, preset)
         self.dense = self._by_comfyui({key: self._decoded(key, dtype).cpu() for key in self.quantized})
@@ -133,7 +139,8 @@ class Contest:
         return self._computing_in_dtype(tiny_models.load_dense(self.others | tensors, dtype=self.dtype))
 
     def native(self, name: str) -> Any:
-        (marker, options), tensors = NATIVE[name], dict[str, Tensor]()
+        marker, options = NATIVE[name]
+        tensors = dict[str, Tensor]()
         for key in self.quantized:
             dense = self._decoded(key, torch.float32)
             if dense.ndim != 2 or dense.shape[1] % 256:

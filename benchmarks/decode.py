@@ -14,7 +14,8 @@ from comfy_nibble.kernels.formats import FORMATS, PLAIN
 
 def report(name: str, dtype: torch.dtype, device: torch.device) -> None:
     weight = contestants.random_weight(FORMATS[name], 3072, 12288, device)
-    dense, goal = routes.decode(weight, dtype), 15 if name == "Q4_K" else 4
+    dense = routes.decode(weight, dtype)
+    goal = 15 if name == "Q4_K" else 4
     decoders: dict[str, peer.Decoder] = {
         "best": peer.decode,
         "default": partial(peer.ported, in_float16=True),

@@ -129,7 +129,8 @@ def sampled(model: Node, **more: Any) -> Node:
 
 
 def per_step(run: Callable[[int], Cost], steps: int = STEPS) -> Cost:
-    one, many = run(1), run(1 + steps)
+    one = run(1)
+    many = run(1 + steps)
     return (many[0] - one[0]) / steps, many[1]
 
 
@@ -176,9 +177,13 @@ def in_server(call: Any, base: Path, name: str) -> Rows:
     def converted(source: str, preset: str, **more: Node) -> Node:
         return node("NibbleQuantizeFile", source=f"diffusion_models/{source}", preset=preset, **more)
 
-    gguf, bf16, fp8, models = f"{name}.gguf", f"{name}.safetensors", f"{name}-fp8.safetensors", base / "models"
+    gguf = f"{name}.gguf"
+    bf16 = f"{name}.safetensors"
+    fp8 = f"{name}-fp8.safetensors"
+    models = base / "models"
     load = partial(node, "NibbleLoadModel")
-    ours, dense = load(model_name=gguf), node("UNETLoader", unet_name=bf16, weight_dtype="default")
+    ours = load(model_name=gguf)
+    dense = node("UNETLoader", unet_name=bf16, weight_dtype="default")
     yield "summary route", partial(requested, "/nibble/summary", {"model_name": bf16, "quantize": "Q8_0"})
     yield "/object_info", partial(requested, "/object_info")
     for label, model in {"GGUF": ours, "dense": dense}.items():
@@ -194,10 +199,8 @@ def in_server(call: Any, base: Path, name: str) -> Rows:
     yield "load a ControlNet", queued(node("NibbleLoadControlNet", control_net_name=bf16))
     yield "load a VAE (one size)", queued(node("NibbleLoadVAE", vae_name="vae.safetensors"))
     yield "load a T5-XXL (one size)", queued(node("NibbleLoadTextEncoder", name1="t5.gguf", type="sd3"))
-    on_load, empty_cache = (
-        load(model_name=bf16, quantize="Q4_K_M"),
-        partial(shutil.rmtree, models / cache_folder.FOLDER, True),
-    )
+    on_load = load(model_name=bf16, quantize="Q4_K_M")
+    empty_cache = partial(shutil.rmtree, models / cache_folder.FOLDER, True)
     yield "quantize on load, miss", queued(on_load, prepare=empty_cache)
     yield "quantize on load, hit", queued(load(**on_load["inputs"], compute="exact"), on_load)
     for preset in ("Q4_K_M", "int8"):
@@ -211,7 +214,8 @@ def in_server(call: Any, base: Path, name: str) -> Rows:
     yield "QuantizeFile to a size", queued(converted(bf16, "Q4_K_M", recipe=recipe))
     yield "Inspect", queued(node("NibbleInspect", source=f"diffusion_models/{gguf}"))
     yield "Calibrate", queued(node("NibbleCalibrate", model=ours, cfg=1, **RUN))
-    calibration, saved = node("NibbleLoadCalibration", calibration_name=gguf), partial(calibration_file, models, name)
+    calibration = node("NibbleLoadCalibration", calibration_name=gguf)
+    saved = partial(calibration_file, models, name)
     yield "LoadCalibration", queued(calibration, prepare=saved)
     for label, more in {"calibrated": {}, "calibrated, to a size": {"recipe": recipe}}.items():
         yield f"QuantizeFile {label}", queued(converted(bf16, "Q4_K_M", calibration=calibration, **more), prepare=saved)
@@ -278,7 +282,8 @@ def as_commands(base: Path, name: str) -> Rows:
 
 def table(door: str, rows: Callable[[str], Rows], names: list[str], args: argparse.Namespace, rounds: int) -> None:
     """The sizes take turns. The best time counts, and the median memory, whose noise goes both ways."""
-    found, job = {name: dict(rows(name)) for name in names}, args.depths[1] / args.depths[0]
+    found = {name: dict(rows(name)) for name in names}
+    job = args.depths[1] / args.depths[0]
     if labels := [label for label in found["large"] if re.search(args.rows, f"{door} {label}")]:
         print(f"\n{door:36}" + "".join(f"{name:>20}" for name in names) + "  growth of time, of memory")
     for label in labels:

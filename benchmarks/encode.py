@@ -62,8 +62,10 @@ def seconds(work: Callable[[], object]) -> float:
 
 def speeds(name: str) -> tuple[float, ...]:
     """Our weights a second, that over libggml's (which is given float32), and importance's cost in time."""
-    weight, importance = (torch.randn(2048, 3072) / 50).bfloat16(), made_up_importance(3072)
-    share, threads = weight[:128].float(), torch.get_num_threads()
+    weight = (torch.randn(2048, 3072) / 50).bfloat16()
+    importance = made_up_importance(3072)
+    share = weight[:128].float()
+    threads = torch.get_num_threads()
     with ThreadPoolExecutor(threads) as pool:
         rivals = {
             lambda: encode(weight, ENCODABLE[name]): weight,
@@ -83,7 +85,8 @@ def main(names: list[str]) -> int:
     for name in names:
         ours, speed, cost = speeds(name)
         plain_errors, weighted_errors = ([error_ratio(m, name, w) for m in models.values()] for w in (False, True))
-        speed_target, error_target = SPEED_TARGETS.get(name, 0), ERROR_TARGETS.get(name, 1)
+        speed_target = SPEED_TARGETS.get(name, 0)
+        error_target = ERROR_TARGETS.get(name, 1)
         met = speed >= speed_target and cost <= IMPORTANCE_COST_TARGET
         met = met and max(plain_errors) < error_target and max(weighted_errors) < 1
         missed |= not met

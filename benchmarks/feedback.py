@@ -44,11 +44,14 @@ def saved_bytes(layer: Layer) -> int:
 
 def main() -> None:
     torch.set_grad_enabled(False)
-    device, fmt = meters.default_device(), ENCODABLE["Q4_K"]
-    totals, size = dict.fromkeys(("plain", "importance", "factors", "feedback"), 0.0), 0
+    device = meters.default_device()
+    fmt = ENCODABLE["Q4_K"]
+    totals = dict.fromkeys(("plain", "importance", "factors", "feedback"), 0.0)
+    size = 0
     encode(noise(8, 256), fmt, torch.ones(256))  # compiles what feedback uses
     for (rows, columns), (count, inputs) in FLUX.items():
-        weight, layer = (noise(rows, columns) / 50).bfloat16(), recorded(columns)
+        weight = (noise(rows, columns) / 50).bfloat16()
+        layer = recorded(columns)
         assert layer.hessian
         quick = {"plain": partial(encode, weight, fmt), "importance": partial(encode, weight, fmt, layer.importance)}
         slow: dict[str, meters.Work] = {

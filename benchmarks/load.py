@@ -38,7 +38,8 @@ def cost(run: Callable[[], object], pid: int | None = None) -> tuple[float, int]
     """Seconds, and the most that private memory grew, in this process or another."""
     if pid is None:
         trim_heap()
-    seen, done = [private_bytes(pid)], threading.Event()
+    seen = [private_bytes(pid)]
+    done = threading.Event()
 
     def watch() -> None:
         while not done.wait(0.005):

@@ -88,7 +88,8 @@ def _sampler(patcher: Any, calibrating: list[Any], held_out: list[Any]) -> Subje
     """The output is each step's prediction, along the unquantized model's paths."""
     from comfy_nibble.quantize.calibration import sampling
 
-    model, calls = patcher.model.diffusion_model, []
+    model = patcher.model.diffusion_model
+    calls = []
     with model.register_forward_pre_hook(lambda _, *given: calls.append(given), with_kwargs=True):
         for run in held_out:
             run.sample(patcher, lambda step, x, sigma, own, predict: own())
@@ -133,12 +134,14 @@ def without_feedback(plan: Plan, ours: bool, shuffle: int = 0) -> Weights:
     """A `shuffle` encodes the columns in another order: the same model and method, with other luck in the rounding."""
     from comfy_nibble.tests.support import libggml
 
-    found, generator = Weights(), torch.Generator().manual_seed(shuffle)
+    found = Weights()
+    generator = torch.Generator().manual_seed(shuffle)
     for step in plan.steps:
         if step.type in EFFORTS:
             columns = step.weight.shape[1]
             order = torch.randperm(columns, generator=generator) if shuffle else torch.arange(columns)
-            weight, importance = step.weight.read()[:, order], step.importance
+            weight = step.weight.read()[:, order]
+            importance = step.importance
             if importance is not None:
                 importance = importance[order]
             elif ours:
@@ -164,7 +167,8 @@ def encoded(plan: Plan) -> Weights:
         for name, kind, shape, chunks in pieces:
             found[name] = ggml.from_blocks(torch.cat([c.flatten() for c in chunks]), kind, shape)
 
-    encoder, found = Encoder(plan, lambda *_: None), Weights()
+    encoder = Encoder(plan, lambda *_: None)
+    found = Weights()
     for step in plan.steps:
         if step.type in EFFORTS:
             encoder.run(step, take)
@@ -203,8 +207,10 @@ def judge(trial: Trial, preset: str) -> None:
     def line(label: str, error: float, target: float | None = None, more: str = "") -> None:
         print(f"  {label:34}{error:7.2%}, lower by {at_least(100 * (1 - error / usual), target, '%', 1)}{more}")
 
-    plain, weighted = trial.plan(preset), trial.plan(preset, trial.imatrix)
-    size, usual = file_size(plain), trial.error(by_libggml(plain))
+    plain = trial.plan(preset)
+    weighted = trial.plan(preset, trial.imatrix)
+    size = file_size(plain)
+    usual = trial.error(by_libggml(plain))
     print(f"{trial.source.name}, {preset}, {size / 1e6:.2f} MB: libggml errs {usual:.2%}")
     line("libggml with the imatrix", theirs := trial.error(by_libggml(weighted)))
     line("ours, no calibration", trial.error(by_us(plain)))
@@ -219,7 +225,8 @@ def judge(trial: Trial, preset: str) -> None:
 
 def luck(trial: Trial, preset: str, shuffles: int) -> None:
     """Without feedback, the contestants are closer than one rounding is to the next. Only a mean ranks them."""
-    plain, weighted = trial.plan(preset), trial.plan(preset, trial.imatrix)
+    plain = trial.plan(preset)
+    weighted = trial.plan(preset, trial.imatrix)
     print(f"{trial.source.name}, {preset}: the mean of {shuffles} shuffles, and its standard error")
     for label, plan, ours in (
         ("libggml", plain, False),
@@ -234,7 +241,8 @@ def luck(trial: Trial, preset: str, shuffles: int) -> None:
 
 def curves(trial: Trial, picture: Path) -> None:
     """Size against error. The size counts only the matrices that presets quantize, which are most of a large model."""
-    series, notes = dict[str, list[line_chart.Point]](), {}
+    series = dict[str, list[line_chart.Point]]()
+    notes = {}
     for preset in PLOTTED:
         plain = trial.plan(preset)
         steps = [step for step in plain.steps if step.type in EFFORTS]
@@ -260,10 +268,8 @@ def sweep(trial: Trial) -> None:
     low, high = (file_size(trial.plan(preset)) for preset in ("Q3_K_S", "Q8_0"))
     for label, calibration in (("calibrated", trial.calibration), ("no calibration", None)):
         tried = {size: trial.plan("Q4_K_M", calibration, size) for size in range(low, high, (high - low) // 10)}
-        errors, fills = (
-            [trial.error(by_us(plan)) for plan in tried.values()],
-            [file_size(p) / s for s, p in tried.items()],
-        )
+        errors = [trial.error(by_us(plan)) for plan in tried.values()]
+        fills = [file_size(p) / s for s, p in tried.items()]
         print(f"{trial.source.name}, {label}, {len(tried)} targets: " + " ".join(f"{error:.2%}" for error in errors))
         worst = max(after / before for before, after in zip(errors, errors[1:], strict=False))
         filled = f"{at_least(100 * min(fills), 99, '%')} to {at_most(100 * max(fills), 100, '%')}"
@@ -278,7 +284,8 @@ def auto(trial: Trial, preset: str) -> None:
         ("calibrated", trial.calibration, 0),
         ("calibrated, size target", trial.calibration, size),
     ):
-        plan, model = trial.plan(preset, calibration, target), trial.subject.model
+        plan = trial.plan(preset, calibration, target)
+        model = trial.subject.model
         weights: dict[Any, Any]
         weights = {model.get_submodule(k.removesuffix(".weight")): ggml.packed(w) for k, w in encoded(plan).items()}
         with routed(weights, False):

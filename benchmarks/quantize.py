@@ -44,7 +44,8 @@ def flux_shapes(blocks: int) -> dict[str, tuple[int, ...]]:
 
 
 def make_source(path: Path, blocks: int, sparse: bool) -> Path:
-    table, end = {}, 0
+    table = {}
+    end = 0
     for name, shape in flux_shapes(blocks).items():
         table[name] = {"dtype": "BF16", "shape": shape, "data_offsets": (end, end := end + 2 * math.prod(shape))}
     header = json.dumps(table).encode().ljust(256 * len(table) - 8)
@@ -61,7 +62,9 @@ def make_source(path: Path, blocks: int, sparse: bool) -> Path:
 
 def whole_process(source: Path) -> tuple[float, float]:
     """Seconds, and the most private memory in GB."""
-    target, start, most = source.with_suffix(".gguf"), time.perf_counter(), 0
+    target = source.with_suffix(".gguf")
+    start = time.perf_counter()
+    most = 0
     with psutil.Popen(
         [sys.executable, PACK, "quantize", source, "--to", PRESET, "-o", target], stdout=subprocess.DEVNULL
     ) as process:
@@ -77,7 +80,8 @@ def whole_process(source: Path) -> tuple[float, float]:
 def libggml_seconds(source: Path) -> float:
     """For the same types on the same threads, from float32 that is already in memory. Scaled up from a slice."""
     steps = plans.make(sources.of_file(open_model_file(source)), presets.preset_named(PRESET)).steps
-    threads, total = torch.get_num_threads(), 0.0
+    threads = torch.get_num_threads()
+    total = 0.0
     rows = torch.randn(threads, 512, WIDTH) / 50
     with ThreadPoolExecutor(threads) as pool:
         for kind in {step.type for step in steps if step.outcome == plans.QUANTIZED}:
@@ -99,7 +103,8 @@ def main() -> None:
         source = make_source(Path(folder, "flux.safetensors"), BLOCKS, args.scale)
         # The large file cannot be in the page cache, so the small one is not given a second run either.
         runs = [whole_process(source) for _ in range(1 if args.scale else 3)]
-        (seconds, memory), size = sorted(runs)[len(runs) // 2], source.stat().st_size
+        seconds, memory = sorted(runs)[len(runs) // 2]
+        size = source.stat().st_size
         print(f"{size / 1e9:.1f} GB to {PRESET} on {torch.get_num_threads()} threads: {seconds:.1f} s")
         print("  each run:", ", ".join(f"{run[0]:.1f} s" for run in runs))
         print(f"  private memory: {at_most(memory, 1, ' GB')}")

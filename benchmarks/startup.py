@@ -54,7 +54,8 @@ def first_run_less_second(path: Path) -> float:
         return time.perf_counter() - start
 
     seconds(tiny_models.load_dense(tiny_models.state_dict("flux")))  # ComfyUI's and torch's own first-use costs
-    start, model = time.perf_counter(), load_model(path)
+    start = time.perf_counter()
+    model = load_model(path)
     return time.perf_counter() - start + seconds(model) - seconds(model)
 
 

@@ -35,7 +35,8 @@ def with_loras(model: Any, count: int) -> Any:
 def simulated_step(gpu: Any, model: Any) -> tuple[int, float]:
     """Bytes, and time on the compute stream, of one step in the middle of a run."""
     marks = []
-    prompt, latent = tiny_models.conditioning("flux", tokens=2), tiny_models.latent("flux", 8)
+    prompt = tiny_models.conditioning("flux", tokens=2)
+    latent = tiny_models.latent("flux", 8)
     with model.model.diffusion_model.register_forward_hook(
         lambda *_: marks.append((gpu.streamed + gpu.moved, gpu.compute.time))
     ):
@@ -84,8 +85,10 @@ def measure(path: Path, device: torch.device) -> None:
     pinned = torch.empty(1 << 28, dtype=torch.uint8, pin_memory=True)
     bandwidth = pinned.nbytes / meters.seconds({"copy": partial(pinned.to, device, non_blocking=True)}, device)["copy"]
     for tokens in (1536, 4608):
-        (text, side), model = step.INPUTS[tokens], load_model(path)
-        prompt, latent = tiny_models.conditioning("flux", tokens=text, context=4096), tiny_models.latent("flux", side)
+        text, side = step.INPUTS[tokens]
+        model = load_model(path)
+        prompt = tiny_models.conditioning("flux", tokens=text, context=4096)
+        latent = tiny_models.latent("flux", side)
         sample = {"step": partial(tiny_models.sample, model, prompt, latent, steps=4)}
         torch.cuda.reset_peak_memory_stats(device)
         resident = meters.seconds(sample, device, 3)["step"] / 4
@@ -94,7 +97,8 @@ def measure(path: Path, device: torch.device) -> None:
         fake_gpu.after_node()
         room = path.stat().st_size // 4 + activations + (1 << 30)  # the last is for ComfyUI's stream buffers
         ballast = torch.empty(max(torch.cuda.mem_get_info(device)[0] - room, 0), dtype=torch.uint8, device=device)
-        streamed, away = meters.seconds(sample, device, 3)["step"] / 4, not_resident(model)
+        streamed = meters.seconds(sample, device, 3)["step"] / 4
+        away = not_resident(model)
         overlap = at_most(streamed / max(resident, away / bandwidth), 1.15)
         print(
             f"{tokens} tokens, {100 * away / path.stat().st_size:.0f}% streamed: compute {resident:.3f} s, transfer "

@@ -61,7 +61,8 @@ def main() -> None:
         print("Speeds are not measured: there is no GPU.")
         return
     device = torch.device("cuda", torch.cuda.current_device())
-    card, one = gpu_for(device), torch.ones((), device=device)
+    card = gpu_for(device)
+    one = torch.ones((), device=device)
     print(f"{meters.describe(device)}; the rule picks {list(card.compilers)} and {list(card.matmuls)}")
     print("Q4_K against the dense bf16 layer (above 1 is faster). FP8 is its matmul alone, so a ceiling.")
     states = _states(card)
@@ -72,7 +73,8 @@ def main() -> None:
             x = contestants.noise(tokens, columns).to(dense)
             runs = {name: partial(_linear, state, x, weight) for name, state in states.items()}
             if torch.version.cuda and torch.cuda.get_device_capability(device) >= (8, 9):
-                x8, dense8 = x.to(torch.float8_e4m3fn), dense.to(torch.float8_e4m3fn)
+                x8 = x.to(torch.float8_e4m3fn)
+                dense8 = dense.to(torch.float8_e4m3fn)
                 runs["FP8"] = partial(torch._scaled_mm, x8, dense8.t(), one, one, out_dtype=x.dtype)
             times = meters.seconds({"dense": partial(torch.nn.functional.linear, x, dense), **runs}, device)
             ratios = ", ".join(f"{name} {times['dense'] / times[name]:.2f}" for name in runs)

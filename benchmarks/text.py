@@ -44,7 +44,8 @@ def t5(layers: int, vocabulary: int, bias_in_each: bool = False) -> Shapes:
 
 
 def decoder(layers: int, vocabulary: int, width: int, inner: int, heads: tuple[int, int, int], **norms: int) -> Shapes:
-    queries, keys = heads[0] * heads[2], heads[1] * heads[2]
+    queries = heads[0] * heads[2]
+    keys = heads[1] * heads[2]
     block: Shapes = {"attn_q": (queries, width), "attn_k": (keys, width), "attn_v": (keys, width)}
     block |= {"attn_output": (width, queries), "ffn_gate": (inner, width), "ffn_up": (inner, width)}
     block |= {"ffn_down": (width, inner), "attn_norm": (width,), "ffn_norm": (width,)}
@@ -113,7 +114,8 @@ def hollow(path: Path, architecture: str, shapes: Shapes, tokenizer: str | None)
         add_vocabulary(writer, tokenizer, shapes["token_embd"][0])
     for name, shape in shapes.items():
         name, fmt = stored_as(name, shape)
-        size, kind = fmt.bytes_for(int(np.prod(shape))), gguf.GGMLQuantizationType[fmt.name]
+        size = fmt.bytes_for(int(np.prod(shape)))
+        kind = gguf.GGMLQuantizationType[fmt.name]
         writer.add_tensor_info(name, shape, np.dtype("float32"), size, kind)
     write_header(writer)
 
@@ -135,9 +137,11 @@ def loading(path: Path) -> None:
     ]
     for label, architecture, shapes, tokenizer, clip_type in cases:
         hollow(path, architecture, shapes, tokenizer)
-        size, vocabulary = path.stat().st_size, shapes["token_embd"][0]
+        size = path.stat().st_size
+        vocabulary = shapes["token_embd"][0]
         load = partial(load_text_encoder, [path], clip_type)
-        (seconds, peak), before = (gc.collect(), cost(load))[1], settled_bytes()
+        seconds, peak = (gc.collect(), cost(load))[1]
+        before = settled_bytes()
         clip = load()
         kept = settled_bytes() - before
         del clip

@@ -29,7 +29,8 @@ def new_flux() -> Any:
     with torch.no_grad():
         flux.final_layer.linear.weight.zero_()
         # Positions are relative, and the text tokens are the only landmark: start with attention on them.
-        block, query = flux.double_blocks[0], torch.randn(WIDTH)
+        block = flux.double_blocks[0]
+        query = torch.randn(WIDTH)
         block.img_attn.qkv.bias[:WIDTH] = query
         block.txt_attn.qkv.bias[WIDTH : 2 * WIDTH] = query
         block.img_mod.lin.bias.view(6, WIDTH)[2::3] = 1  # the gates
@@ -40,7 +41,8 @@ def flow_loss(flux: Any, text: Tensor) -> Tensor:
     subjects = torch.arange(BATCH) % len(model.SUBJECTS)
     pictures = torch.stack([icons.random_icon(subject) for subject in subjects.tolist()])
     clean = comfy.latent_formats.Flux().process_in(model.to_latent(pictures))
-    noise, sigma = torch.randn_like(clean), torch.sigmoid(1.5 * torch.randn(BATCH) + 1.2)
+    noise = torch.randn_like(clean)
+    sigma = torch.sigmoid(1.5 * torch.randn(BATCH) + 1.2)
     guidance = subjects + 1 + torch.empty(BATCH).uniform_(-GUIDANCE_JITTER, GUIDANCE_JITTER)
     noisy = clean.lerp(noise, sigma[:, None, None, None])
     # ComfyUI's blocks add to their residual in place, so backward needs copies of what it saves.
@@ -50,7 +52,8 @@ def flow_loss(flux: Any, text: Tensor) -> Tensor:
 
 
 def train(steps: int) -> dict[str, Tensor]:
-    flux, text = new_flux(), model.conditioning()[0][0]
+    flux = new_flux()
+    text = model.conditioning()[0][0]
     optimizers = [
         torch.optim.Muon([p for p in flux.parameters() if p.ndim == 2], lr=4e-3, adjust_lr_fn="match_rms_adamw"),
         torch.optim.AdamW([p for p in flux.parameters() if p.ndim != 2], lr=4e-3, weight_decay=0),

@@ -61,7 +61,8 @@ def folding_bytes(shape: tuple[int, int], dtype: torch.dtype) -> int:
 
 def _folding_pays(x: Tensor, weight: Packed, rank: int, fast: bool) -> bool:
     """A branch costs the same for each token, and folding the same for any number of them."""
-    (outputs, columns), (of_branch, of_folding) = weight.shape, _CPU_PASSES if x.is_cpu else _GPU_PASSES
+    outputs, columns = weight.shape
+    of_branch, of_folding = _CPU_PASSES if x.is_cpu else _GPU_PASSES
     gain = (rank + of_branch) * (1 / outputs + 1 / columns) - (rank + of_folding) * columns / x.numel()
     if gain < _WORTH_FOLDING or not can_fold(weight.format) or x.dtype not in PLAIN:
         return False

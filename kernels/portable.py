@@ -34,7 +34,8 @@ def _on_device(key: Any, values: Any, device: torch.device) -> Tensor:
 def _axes(fmt: Format) -> tuple[Any, Any]:
     """g and j as arrays of shape (2, ..., 2, 1, 1) and (1, ..., 1, lanes / 8, 8)."""
     bits = fmt.runs.bit_length() - 1
-    g, j = np.arange(fmt.runs), np.arange(fmt.lanes)
+    g = np.arange(fmt.runs)
+    j = np.arange(fmt.lanes)
     return g.reshape((2,) * bits + (1, 1)), j.reshape((1,) * bits + (-1, min(8, fmt.lanes)))
 
 
@@ -59,14 +60,16 @@ def _strides(positions: bytes, shape: tuple[int, ...]) -> tuple[int, ...] | None
 
 class _TensorBlocks:
     def __init__(self, data: Tensor, axes: int) -> None:
-        self.data, self.axes = data, axes
+        self.data = data
+        self.axes = axes
 
     def _constant(self, index: Index, dtype: Any) -> Tensor:
         values = _squeezed(index, self.axes).astype(dtype)
         return _on_device((values.tobytes(), values.shape, dtype), values, self.data.device)
 
     def _bytes(self, at: Index) -> Tensor:
-        at, data = _squeezed(at, self.axes).astype(np.int64), self.data
+        at = _squeezed(at, self.axes).astype(np.int64)
+        data = self.data
         if (strides := _strides(at.tobytes(), at.shape)) is None:
             return data.index_select(1, self._constant(at, np.int64).flatten()).view(-1, *at.shape)
         start = data.storage_offset() + int(at.flat[0])

@@ -62,7 +62,8 @@ def _decode(weight: Packed, dtype: torch.dtype) -> Tensor:
 
 def eager_linear(x: Tensor, weight: Packed, bias: Tensor | None, fast: bool, *factors: Tensor) -> Tensor:
     """`linear`, unseen by autograd and the compiler."""
-    device, shape = x.device, x.shape
+    device = x.device
+    shape = x.shape
     weight = _checked(weight, device)
     outputs, columns = weight.shape
     if shape[-1] != columns:

@@ -91,7 +91,8 @@ def run(output: Path, steps: list[str]) -> None:
     with tempfile.TemporaryDirectory() as folder:
         environment = unpack(Path(folder))
         for step in steps:
-            start, log = time.monotonic(), output / f"{step}.txt"
+            start = time.monotonic()
+            log = output / f"{step}.txt"
             with log.open("wb") as file:
                 command = [sys.executable, *STEPS[step]]
                 status = subprocess.call(command, cwd=ROOT, env=environment, stdout=file, stderr=subprocess.STDOUT)

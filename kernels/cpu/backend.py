@@ -87,8 +87,11 @@ class _Product(NamedTuple):
 
 def _product(unit: gemm.Unit, x: Tensor, weight: Packed) -> _Product:
     """x's rows may be strided."""
-    (tokens, columns), (fmt, data, scale) = x.shape, weight
-    x_chunk_stride, x_stride, facts = unit.chunk_bytes, x.stride(0) * x.element_size(), 0
+    tokens, columns = x.shape
+    fmt, data, scale = weight
+    x_chunk_stride = unit.chunk_bytes
+    x_stride = x.stride(0) * x.element_size()
+    facts = 0
     if unit is gemm.INT8:
         slots = _ceil(columns, int8.CHUNK) * tokens
         codes = torch.empty(slots * (int8.CHUNK + 8), dtype=torch.int8, device="cpu")
@@ -96,9 +99,12 @@ def _product(unit: gemm.Unit, x: Tensor, weight: Packed) -> _Product:
         given = (tokens, columns, x.data_ptr(), x_stride, codes.data_ptr(), facts)
         kernel = int8.activations(PLAIN[x.dtype], _NAMES[x.dtype])
         tasks.run(kernel, _ceil(tokens, int8.TASK_TOKENS), given, 4 * int8.CHUNK)
-        x, x_stride, x_chunk_stride = codes, int8.CHUNK, tokens * int8.CHUNK
+        x = codes
+        x_stride = int8.CHUNK
+        x_chunk_stride = tokens * int8.CHUNK
     elif unit is gemm.FLOAT32 and x.dtype is not torch.float32:
-        x, x_stride = x.float().contiguous(), 4 * columns
+        x = x.float().contiguous()
+        x_stride = 4 * columns
     decoder = blocks.decoder(fmt, unit.decodes_to, scale is not None)
     stored = (decoder, data.data_ptr(), 0 if scale is None else scale.data_ptr(), columns)
     strides = (fmt.bytes_for(min(unit.chunk, columns)), data.shape[1])
@@ -116,8 +122,11 @@ def _sum_into(out: Tensor, addend: Tensor | None, *products: _Product) -> None:
 
 
 def _dot(x: Tensor, tokens: int, weight: Packed, bias: Tensor | None, out: Tensor) -> None:
-    columns, (fmt, data, scale) = x.shape[-1], weight
-    outputs, task_rows, floats = data.shape[0], _ceil(rows.TASK_WEIGHTS // 2, columns), x.float()
+    columns = x.shape[-1]
+    fmt, data, scale = weight
+    outputs = data.shape[0]
+    task_rows = _ceil(rows.TASK_WEIGHTS // 2, columns)
+    floats = x.float()
     operands = (data.data_ptr(), (_ONE if scale is None else scale).data_ptr(), floats.data_ptr())
     arguments = (task_rows, outputs, columns, *operands, 0 if bias is None else bias.data_ptr(), out.data_ptr())
     tasks.run(rows.dot(fmt, _NAMES[x.dtype], tokens), _ceil(outputs, task_rows), arguments)
@@ -149,7 +158,8 @@ def is_tiled(x: Tensor) -> bool:
 
 def linear(x: Tensor, weight: Packed, bias: Tensor | None, fast: bool, *factors: Tensor) -> Tensor:
     """If x `is_tiled`, `factors` may be a `down` and an `up`, whose product is added while the sums are in cache."""
-    (*batch, columns), dtype = x.shape, x.dtype
+    *batch, columns = x.shape
+    dtype = x.dtype
     tokens = math.prod(batch)
     result = x.new_empty((*batch, weight.blocks.shape[0]))
     if tokens <= MAX_DOT_TOKENS and columns % blocks.span(weight.format) == 0:
@@ -157,9 +167,11 @@ def linear(x: Tensor, weight: Packed, bias: Tensor | None, fast: bool, *factors:
         return result
     if (unit := _exact_unit(dtype, columns)) is None:
         return portable.linear_in_tiles(decode_into, x, weight, bias)
-    x, out = x.view(tokens, columns), _in_large_pages(result).view(tokens, -1)
+    x = x.view(tokens, columns)
+    out = _in_large_pages(result).view(tokens, -1)
     if fast and has_fast(x.device, dtype) and tokens >= MIN_INT8_TOKENS[dtype] and columns >= int8.GROUP:
-        unit, slab = gemm.INT8, gemm.INT8.max_task_tokens
+        unit = gemm.INT8
+        slab = gemm.INT8.max_task_tokens
     else:
         slab = tokens if _NAMES[dtype] == unit.decodes_to else max(1, _SLAB_BYTES // (4 * columns))
     parts = _ceil(tokens, slab)

@@ -25,7 +25,10 @@ class _VectorBlock:
     """`spacing` is the number of bytes from one lane's block to the next lane's: 0 if they read the same block."""
 
     def __init__(self, address: IRValue, lanes: int, spacing: int = 0) -> None:
-        self.f, self.address, self.lanes, self.spacing = address.f, address, lanes, spacing
+        self.f = address.f
+        self.address = address
+        self.lanes = lanes
+        self.spacing = spacing
 
     def _read(self, at: Index, kind: Any = I8, size: int = 1) -> IRValue:
         at = at + self.spacing * np.arange(self.lanes)  # any pattern is one load and one shuffle

@@ -42,7 +42,8 @@ def _comparison(sign: str) -> Callable[["IRValue", Any], "IRValue"]:
 
 class IRValue:
     def __init__(self, f: "Function", raw: Any) -> None:
-        self.f, self.raw = f, raw
+        self.f = f
+        self.raw = raw
         self.lanes: int = getattr(raw.type, "count", 0)  # 0 for a scalar
         self.kind = raw.type.element if self.lanes else raw.type
 
@@ -182,7 +183,8 @@ class Function:
         return IRValue(self, self.code.ptrtoint(memory, I64))
 
     def intrinsic(self, name: str, result: Any, *arguments: Any) -> IRValue:
-        raws, module = [a.raw if isinstance(a, IRValue) else a for a in arguments], self.code.module
+        raws = [a.raw if isinstance(a, IRValue) else a for a in arguments]
+        module = self.code.module
         kind = ir.FunctionType(result, [raw.type for raw in raws])
         return IRValue(self, self.code.call(module.globals.get(name) or ir.Function(module, kind, name), raws))
 

@@ -113,7 +113,8 @@ def _finisher(dtype: str, vectors: int) -> int:
     sums, tokens, rows, addend, addend_stride, out, out_stride = f.arguments
     inside = f.vector([rows.cast("trunc", I32)]).pick([0] * LANES * vectors) > np.arange(LANES * vectors)
     with f.range(0, tokens) as t:
-        total, to = (sums + t * (vectors * _VECTOR)).load(F32, inside.lanes), out + t * out_stride
+        total = (sums + t * (vectors * _VECTOR)).load(F32, inside.lanes)
+        to = out + t * out_stride
         with f.when(addend > 0):
             to.store(
                 (total + (addend + t * addend_stride).load(STORED_AS[dtype], inside.lanes, inside).widen()).narrow(
@@ -148,7 +149,9 @@ def product(units: tuple[Unit, ...], dtype: str, vectors: int) -> int:
     f = ThreadedFunction(
         " ".join(chain(["task_tokens task_rows rows tokens addend addend_stride out out_stride"], *names))
     )
-    given, size, panel_rows = f.given, ITEM_SIZE[dtype], vectors * LANES
+    given = f.given
+    size = ITEM_SIZE[dtype]
+    panel_rows = vectors * LANES
     terms = [Term(*(getattr(given, name) for name in fields)) for fields in names]
     offsets = np.cumsum([0, *_scratch_parts(units[0])[:-1]])
     floats, staged, row_scales, panels, sums = (f.scratch + offset for offset in offsets)
@@ -168,20 +171,25 @@ def product(units: tuple[Unit, ...], dtype: str, vectors: int) -> int:
             f.call(_transposer(unit.chunk_bytes, vectors), staged, panel, words)
 
     def add_chunk(n: int, column: IRValue) -> None:
-        unit, term = units[n], terms[n]
-        chunk, count = column // unit.chunk, (term.columns - column).at_most(unit.chunk)
+        unit = units[n]
+        term = terms[n]
+        chunk = column // unit.chunk
+        count = (term.columns - column).at_most(unit.chunk)
         padding = int8.GROUP if unit is INT8 else unit.per_word
         words = (count + (padding - 1)) // padding * (padding // unit.per_word)
         is_last = column + count + (n == len(terms) - 1) > term.columns
         is_whole = term.columns < (unit.chunk + 1 if len(terms) == 1 else 0)  # then no sums are kept
         fill_panels(unit, term, chunk, count, words)
         with f.range(0, tokens, TILE_TOKENS) as t, f.range(0, rows, panel_rows) as r:
-            token, row, live = first_token + t, first_row + r, (tokens - t).at_most(TILE_TOKENS)
+            token = first_token + t
+            row = first_row + r
+            live = (tokens - t).at_most(TILE_TOKENS)
             x = term.x + chunk * term.x_chunk_stride + token * term.x_stride
             upcoming = x + (r // panel_rows + TILE_TOKENS) * term.x_stride
             tile = sums.where(is_whole, sums + (t * given.task_rows + r * TILE_TOKENS) * 4)
             facts = term.facts + (chunk * given.tokens + token) * 8
-            panel, scales = panels + r * unit.chunk_bytes, row_scales + r * 4
+            panel = panels + r * unit.chunk_bytes
+            scales = row_scales + r * 4
             out = given.out + token * given.out_stride + row * size
             with f.when(is_last), f.range(0, live) as i:
                 for line in range(0, panel_rows * size, 64):
@@ -195,7 +203,8 @@ def product(units: tuple[Unit, ...], dtype: str, vectors: int) -> int:
 
     with f.tasks() as task:
         row_blocks = (given.rows + given.task_rows - 1) // given.task_rows
-        first_row, first_token = task % row_blocks * given.task_rows, task // row_blocks * given.task_tokens
+        first_row = task % row_blocks * given.task_rows
+        first_token = task // row_blocks * given.task_tokens
         rows = (given.rows - first_row).at_most(given.task_rows)
         tokens = (given.tokens - first_token).at_most(given.task_tokens)
         for n, unit in enumerate(units):

@@ -51,7 +51,8 @@ def _rounder(zero_point: int) -> int:
             magnitudes = magnitudes.pick(low).at_least(magnitudes.pick(high))
         peak[0] = peak[0].at_least(magnitudes)
     step = peak[0].reduce(IRValue.at_least).cast("bitcast", F32) * (1 / 127)
-    inverse, total = (f.constant(1.0, 16) / step).pick(np.arange(64) % 16), [f.constant(0, 64)]
+    inverse = (f.constant(1.0, 16) / step).pick(np.arange(64) % 16)
+    total = [f.constant(0, 64)]
     with f.range(0, padded, 64, carry=total) as i:
         codes = (floats + i * 4).load(F32, 64).times_plus(inverse, _ROUNDER + zero_point).cast("bitcast", I32)
         (out + i).store(codes.cast("trunc", I8))
@@ -73,7 +74,8 @@ def activations(fmt: Format, dtype: str) -> int:
     given = f.given
     with f.tasks() as task, f.range(task * TASK_TOKENS, ((task + 1) * TASK_TOKENS).at_most(given.tokens)) as token:
         with f.range(0, given.columns, CHUNK) as column:
-            count, slot = (given.columns - column).at_most(CHUNK), column // CHUNK * given.tokens + token
+            count = (given.columns - column).at_most(CHUNK)
+            slot = column // CHUNK * given.tokens + token
             source = given.x + token * given.x_stride + column * ITEM_SIZE[dtype]
             f.call(blocks.decoder(fmt, "float32"), source, f.scratch, count, 0)
             f.call(_rounder(0), f.scratch, given.out + slot * CHUNK, count, given.facts + slot * 8)

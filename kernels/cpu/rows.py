@@ -28,8 +28,11 @@ def decode(fmt: Format, dtype: str, scaled: bool, streamed: bool) -> int:
 def dot(fmt: Format, dtype: str, tokens: int) -> int:
     """out [tokens, rows] = scale * (x @ weight.T) + bias. x is float32, and `columns` a multiple of the span."""
     f = ThreadedFunction("task_rows rows columns blocks scale x bias out")
-    given, size, span = f.given, ITEM_SIZE[dtype], blocks.span(fmt)
-    spans, span_bytes = given.columns // span, fmt.bytes_for(span)
+    given = f.given
+    size = ITEM_SIZE[dtype]
+    span = blocks.span(fmt)
+    spans = given.columns // span
+    span_bytes = fmt.bytes_for(span)
     chains = min(span // 16, 4)  # independent sums hide the latency of an addition
     with f.tasks() as task, f.range(task * given.task_rows, ((task + 1) * given.task_rows).at_most(given.rows)) as row:
         sums = [f.constant(0.0, 16)] * (tokens * chains)

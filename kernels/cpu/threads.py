@@ -28,7 +28,8 @@ def count() -> int:
     wanted = torch.get_num_threads()
     if getattr(_applied, "wanted", None) != wanted:
         _start_pool()
-        _applied.wanted, _applied.count = wanted, min(wanted, numba.config.NUMBA_NUM_THREADS)
+        _applied.wanted = wanted
+        _applied.count = min(wanted, numba.config.NUMBA_NUM_THREADS)
         numba.set_num_threads(_applied.count)
         torch.set_num_threads(wanted)
     return int(_applied.count)

@@ -70,7 +70,8 @@ def encode_with_error(weight: Tensor, fmt: Format, importance: Tensor | None = N
         else:
             sums = backend.encode_into(source, layout_of(fmt), importance, out)
         part_error, part_norm = sums.cpu().tolist()
-        error, norm = error + part_error, norm + part_norm
+        error = error + part_error
+        norm = norm + part_norm
         if not math.isfinite(error + norm):
             raise _fault(part, fmt)
     return Encoded(blocks, error, norm)

@@ -21,15 +21,20 @@ def encode_with_feedback(
     weight: Tensor, fmt: Format, chunks: Sequence[Chunk], device: torch.device | None = None
 ) -> Encoded:
     """float [rows, columns] -> blocks of a quantized type. The work goes to `device` a chunk at a time."""
-    layout, device, rows = layout_of(fmt), device or weight.device, len(weight)
+    layout = layout_of(fmt)
+    device = device or weight.device
+    rows = len(weight)
     owed = torch.zeros(rows, chunks[0].basis.shape[1], device=device)
-    parts, sums = [], torch.zeros(2, device=device)
+    parts = []
+    sums = torch.zeros(2, device=device)
     for part, on_cpu in zip(weight.detach().split(CHUNK, 1), chunks, strict=True):
-        chunk, exact = Chunk(*(tensor.to(device) for tensor in on_cpu)), part.to(device).float().contiguous()
+        chunk = Chunk(*(tensor.to(device) for tensor in on_cpu))
+        exact = part.to(device).float().contiguous()
         wanted = torch.addmm(exact, owed, chunk.remedy.T, alpha=-1)
         blocks = encode(wanted, fmt, on_cpu.cost)
         scale, offset = (values.view(rows, -1) for values in on_torch.scales_in(blocks, layout))
-        runs, back = on_cpu.order // layout.length, chunk.order.argsort()
+        runs = on_cpu.order // layout.length
+        back = chunk.order.argsort()
         codes, misses = _rounded(wanted.T[chunk.order], scale.T, offset.T, runs, chunk.carry, layout.q)
         on_torch.replace_codes(blocks, layout, codes[back].T)
         error = wanted.sub_(exact).add_(misses[back].T)
@@ -45,18 +50,22 @@ def _rounded(
     """[columns, rows] -> uint8 codes, and each stored weight less `wanted`. `runs`, on the CPU, index the scales."""
     scale = scale.contiguous()
     lifted = wanted.sub_(offset.contiguous()[runs])
-    scales, inverses = scale.unbind(), (1 / scale).where(scale != 0, 0).unbind()
+    scales = scale.unbind()
+    inverses = (1 / scale).where(scale != 0, 0).unbind()
     table = torch.tensor(q.table, device=lifted.device)
     edges = (table[1:] + table[:-1]) / 2
-    places, misses = lifted.clone(), lifted.neg_()
+    places = lifted.clone()
+    misses = lifted.neg_()
     for first in range(0, len(places), _GROUP):
         group = slice(first, first + _GROUP)
         places[group].addmm_(carry[group, :first], misses[:first], alpha=-1)
-        waiting, shares = places[group], carry[group, group].T
+        waiting = places[group]
+        shares = carry[group, group].T
         for k, (place, miss, run) in enumerate(zip(waiting, misses[group], runs[group].tolist(), strict=True)):
             place.mul_(inverses[run])
             if q.table:
-                miss.addcmul_(table[index := torch.bucketize(place, edges)], scales[run])
+                index = torch.bucketize(place, edges)
+                miss.addcmul_(table[index], scales[run])
                 place.copy_(index)
             else:
                 miss.addcmul_(place.clamp_(q.lowest, q.highest).round_(), scales[run])

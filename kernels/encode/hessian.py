@@ -43,7 +43,8 @@ def products(x: Tensor) -> tuple[Tensor, Tensor]:
 
 def uncorrelated(squares: Tensor) -> tuple[Tensor, Tensor]:
     """The same, for inputs of which only each column's sum of squares is known."""
-    columns, rank = torch.arange(len(squares)), min(RANK, len(squares))
+    columns = torch.arange(len(squares))
+    rank = min(RANK, len(squares))
     return one_hot(columns % BLOCK, BLOCK) * squares[:, None], one_hot(columns % rank, rank) * (
         squares * signs(len(squares))
     )[:, None]
@@ -70,7 +71,8 @@ class Chunk(NamedTuple):
 def factorized(hessian: Hessian, most_damping: float = 1.0) -> list[Chunk]:
     """float32 on the CPU. Chunks are encoded first to last, each in the knowledge that the later ones will adapt."""
     blocks, sketch = (part.cpu().double() / hessian.samples for part in (hessian.blocks, hessian.sketch))
-    (columns, size), rank = blocks.shape, sketch.shape[1]
+    columns, size = blocks.shape
+    rank = sketch.shape[1]
     squares = blocks[torch.arange(columns), torch.arange(columns) % size]
     core = folded(sketch.T, rank)
     floor = 1e-5 * float(squares.mean()) or 1.0
@@ -92,10 +94,12 @@ def factorized(hessian: Hessian, most_damping: float = 1.0) -> list[Chunk]:
         reach = own @ unmet
         local = rest * coupled[span] * coupled[span, None] + reach @ own.T + torch.diag(damping[span])
         backwards = local.diagonal().argsort(stable=True)  # the costliest column goes first, while most can help it
-        root, back = _cholesky(local[backwards][:, backwards]), backwards.argsort()
+        root = _cholesky(local[backwards][:, backwards])
+        back = backwards.argsort()
         remedy = torch.cholesky_solve(reach[backwards], root)[back]
         unmet = unmet - reach.T @ remedy
-        carry, cost = (root / root.diagonal()).T.flip(0, 1), root.diagonal().square()[back]
+        carry = (root / root.diagonal()).T.flip(0, 1)
+        cost = root.diagonal().square()[back]
         chunks.append(Chunk(backwards.flip(0), *(part.float().contiguous() for part in (carry, cost, own, remedy))))
     return chunks[::-1]
 

@@ -18,7 +18,8 @@ def _constant(values: tuple[float, ...], dtype: torch.dtype, device: torch.devic
 
 class _TensorRuns:
     def __init__(self, weights: Tensor, importance: Tensor | None) -> None:
-        self.weights, self.importance = weights, importance
+        self.weights = weights
+        self.importance = importance
 
     def _weigh(self, value: Tensor) -> Tensor:
         return value if self.importance is None else value * self.importance
@@ -79,7 +80,8 @@ def scales_in(blocks: Tensor, layout: FieldLayout) -> tuple[Tensor, Tensor]:
         value = torch.zeros(1, dtype=torch.int32, device=data.device)
         for piece in field.pieces:
             at, shift = (_constant(part[::sharing], torch.int32, data.device) for part in places(layout.format, piece))
-            value = value | (data.index_select(1, at) >> shift & (1 << piece.width) - 1) << piece.low
+            bits = (data.index_select(1, at) >> shift) & ((1 << piece.width) - 1)
+            value = value | (bits << piece.low)
         return value + field.bias
 
     def values(product: Product) -> Tensor:
@@ -92,7 +94,8 @@ def scales_in(blocks: Tensor, layout: FieldLayout) -> tuple[Tensor, Tensor]:
 
 def replace_codes(blocks: Tensor, layout: FieldLayout, codes: Tensor) -> None:
     """Writes one uint8 code a weight into encoded blocks, which keep their scales."""
-    data, codes = blocks.view(-1, layout.format.block_bytes), codes.reshape(-1, layout.format.block_weights)
+    data = blocks.view(-1, layout.format.block_bytes)
+    codes = codes.reshape(-1, layout.format.block_weights)
     by_place = codes.T.contiguous()
 
     def const(values: Any) -> Tensor:

@@ -115,7 +115,8 @@ def _moments(runs: Runs, rounded: Rounder, affine: bool) -> Values:
 
     def terms(x: PerRun, weigh: Callable[[PerRun], PerRun]) -> Values:
         level, miss = rounded(x)
-        levels, misses = weigh(level), weigh(miss)
+        levels = weigh(level)
+        misses = weigh(miss)
         return levels * level, levels * miss, misses * miss, *((levels, misses) if affine else ())
 
     return runs.sums(terms)
@@ -123,7 +124,8 @@ def _moments(runs: Runs, rounded: Rounder, affine: bool) -> Values:
 
 def _fit(runs: Runs, layout: FieldLayout, trials: Trials, lowest: PerRun, highest: PerRun) -> Values:
     """Each run's best unrounded scale and, if it has an offset, that offset and its mean level."""
-    q, affine = layout.q, layout.offset
+    q = layout.q
+    affine = layout.offset
     extent = _peak(lowest, highest)
     if affine:
         ceiling = affine.largest if affine.sign > 0 else 0.0  # K types can only subtract
@@ -133,12 +135,14 @@ def _fit(runs: Runs, layout: FieldLayout, trials: Trials, lowest: PerRun, highes
     extent = extent.where(extent.abs() > 1e-15, 1e-15)
 
     def attempt(span: PerRun, shift: PerRun) -> Values:
-        step, per_step = extent / span, span / extent
+        step = extent / span
+        per_step = span / extent
         origin = lowest - step * ((q.highest - span) * 0.5 + shift)
 
         def rounded(x: PerRun) -> Values:
             exact = (x - origin if affine else x) * per_step
-            return (level := _level(runs, exact, q)), exact - level
+            level = _level(runs, exact, q)
+            return level, exact - level
 
         squares, cross, error, *firsts = _moments(runs, rounded, bool(affine))
         rest: Values = ()
@@ -147,7 +151,8 @@ def _fit(runs: Runs, layout: FieldLayout, trials: Trials, lowest: PerRun, highes
             mean = levels / total
             slope = (cross - mean * misses) / (squares - mean * levels + total * 1e-3)
             lift = (misses / total - _modest(slope) * mean).clamp_max((ceiling - origin) * per_step)
-            cross, error = cross - lift * levels, error + lift * (lift * total - misses * 2)
+            cross = cross - lift * levels
+            error = error + lift * (lift * total - misses * 2)
             rest = origin + lift * step, mean
         slope = _modest(cross / (squares + 1e-20))
         return (error + slope * (slope * squares - cross * 2)) * step * step, step + step * slope, *rest
@@ -173,15 +178,20 @@ def _refitted(
     runs: Runs, layout: FieldLayout, units: Values, counts: Values, rounded: Rounder, regain: float
 ) -> Values:
     """The units that suit the rounded counts and codes. Only they are fine enough to hit one all-important weight."""
-    q, affine, unit, count = layout.q, layout.offset, units[0], counts[0]
+    q = layout.q
+    affine = layout.offset
+    unit = units[0]
+    count = counts[0]
     squares, cross, error, *firsts = _moments(runs, rounded, bool(affine))
     squares, cross, error = map(runs.block_sum, (squares * count * count, cross * count, error))
     if affine:  # take out what a change of the offsets' unit explains
         terms = firsts[0] * count, firsts[1], _total(runs) * counts[1]
         levels, misses, total = (runs.block_sum(term * counts[1]) for term in terms)
-        mean, lift = levels * _inverse(total), misses * _inverse(total)
+        mean = levels * _inverse(total)
+        lift = misses * _inverse(total)
         squares = squares * 1.00001 - mean * levels  # the ridge outweighs float32's rounding, in a constant block
-        cross, error = cross - mean * misses, error - lift * misses
+        cross = cross - mean * misses
+        error = error - lift * misses
     slope = cross * _inverse(squares)
     # The least error leaves a block a little small. Noise averages out over the inputs, but that loss adds up.
     lost = (error - slope * cross) * _inverse(squares * unit * unit)
@@ -195,7 +205,9 @@ def _half(value: PerRun) -> PerRun:
 
 
 def search(runs: Runs, layout: FieldLayout) -> Found:
-    effort, q, affine = EFFORTS[layout.format.name], layout.q, layout.offset
+    effort = EFFORTS[layout.format.name]
+    q = layout.q
+    affine = layout.offset
     lowest, highest = runs.extremes()
     best_scale, *rest = _fit(runs, layout, effort.fits, lowest, highest)
     products = list(filter(None, (layout.scale, affine)))
@@ -222,27 +234,39 @@ def search(runs: Runs, layout: FieldLayout) -> Found:
             return (x - chosen[1] if affine else x) * per_scale
 
         def rounded(x: PerRun) -> Values:
-            return (level := _level(runs, place(x), q)), (x - held[1] if affine else x) - held[0] * level
+            level = _level(runs, place(x), q)
+            return level, (x - held[1] if affine else x) - held[0] * level
 
         return place, rounded
 
     def attempt(*nudges: PerRun) -> Values:
         counts = counts_near(*nudges)
         _, rounded = rounder(counts)
-        return *runs.sums(lambda x, weigh: (weigh(miss := rounded(x)[1]) * miss,)), *counts
+
+        def weighted_error(x: PerRun, weigh: Callable[[PerRun], PerRun]) -> Values:
+            _, miss = rounded(x)
+            return (weigh(miss) * miss,)
+
+        return *runs.sums(weighted_error), *counts
 
     several = len(effort.roundings) > 1
     counts = runs.least(effort.roundings, attempt, len(units)) if several else counts_near(*effort.roundings[0])
     settled = layout.runs == 1 and not effort.regain  # the fit has found this unit already
     stored = units if settled else _refitted(runs, layout, units, counts, rounder(counts)[1], effort.regain)
     place_of, rounded = rounder(counts, stored)
-    error, energy = runs.sums(lambda x, _: ((miss := rounded(x)[1]) * miss, x * x))
+
+    def squares(x: PerRun, weigh: Callable[[PerRun], PerRun]) -> Values:
+        _, miss = rounded(x)
+        return miss * miss, x * x
+
+    error, energy = runs.sums(squares)
 
     def code(x: PerRun) -> PerRun:
         return runs.nearest(place_of(x), q.table, range(len(q.table))) if q.table else _round(place_of(x), q) - q.bias
 
     codes = {q: runs.each(code)}
     for product, unit, count in zip(products, stored, counts, strict=True):
-        codes[product.unit], codes[product.count] = runs.half_bits(unit * product.sign), count - product.count.bias
+        codes[product.unit] = runs.half_bits(unit * product.sign)
+        codes[product.count] = count - product.count.bias
     floor, ceiling = layout.limits
     return Found(codes, error.where((lowest >= floor) & (highest <= ceiling), error * float("nan")), energy)

@@ -24,7 +24,9 @@ def _readable(weight: Packed) -> Packed:
 
 def decode_into(weight: Packed, out: Tensor) -> None:
     """Writes the weight to the contiguous float tensor `out`."""
-    gpu, width, decode = gpu_for(out.device), ALIGNMENT // out.itemsize, None
+    gpu = gpu_for(out.device)
+    width = ALIGNMENT // out.itemsize
+    decode = None
     if out.numel() % width:  # only plain numbers can end within a strip
         width = 1
     with torch.cuda.device_of(out):

@@ -24,7 +24,8 @@ class Variable:
     """`names` holds one variable, or one for each number of a strip in a language that has no vectors."""
 
     def __init__(self, code: "Code", *names: str) -> None:
-        self.code, self.names = code, names
+        self.code = code
+        self.names = names
 
     __add__, __sub__, __mul__, __truediv__, __lt__ = _infix("+"), _infix("-"), _infix("*"), _infix("/"), _infix("<")
     __and__, __or__, __xor__, __lshift__, __rshift__ = _infix("&"), _infix("|"), _infix("^"), _infix("<<"), _infix(">>")
@@ -39,8 +40,10 @@ class Code(ABC):
 
     def __init__(self, threads: int) -> None:
         self.threads = threads
-        self.thread, self.program = Variable(self, "thread"), Variable(self, "program")
-        self.pointers, self.sizes = ["tables"], list[str]()
+        self.thread = Variable(self, "thread")
+        self.program = Variable(self, "program")
+        self.pointers = ["tables"]
+        self.sizes = list[str]()
         self.tables = b""  # what the first argument must point to
         self.lines: list[str] = []
         self.known: dict[str, str] = {}

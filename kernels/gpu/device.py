@@ -37,7 +37,9 @@ def aligned(tensor: Tensor) -> Tensor:
 
 class Gpu:
     def __init__(self, device: torch.device, compilers: Mapping[str, Compiler], matmuls: tuple[str, ...]) -> None:
-        self.device, self.compilers, self.matmuls = device, compilers, matmuls
+        self.device = device
+        self.compilers = compilers
+        self.matmuls = matmuls
         self.proved: dict[Hashable, Proved | None] = {}
         self._reported: set[tuple[str, type]] = set()
         self._lock = threading.RLock()

@@ -35,12 +35,18 @@ def current_stream(index: int) -> int:
 
 def load(image: bytes, index: int, threads: int, count: int) -> Launch:
     """The launcher of the function `kernel` in `image`, which takes `count` arguments, on device `index`."""
-    cuda, device, context, module, function = library(), c_int(), c_void_p(), c_void_p(), c_void_p()
+    cuda = library()
+    device = c_int()
+    context = c_void_p()
+    module = c_void_p()
+    function = c_void_p()
     _check(cuda.cuDeviceGet(byref(device), index))
     _check(cuda.cuDevicePrimaryCtxRetain(byref(context), device))  # the one that torch uses
 
     # A new thread has no context until torch happens to call CUDA in it, so each call brings its own.
-    push, pop, popped = cuda.cuCtxPushCurrent_v2, cuda.cuCtxPopCurrent_v2, byref(c_void_p())
+    push = cuda.cuCtxPushCurrent_v2
+    pop = cuda.cuCtxPopCurrent_v2
+    popped = byref(c_void_p())
     _check(push(context))
     try:
         _check(cuda.cuModuleLoadData(byref(module), image))
@@ -49,7 +55,8 @@ def load(image: bytes, index: int, threads: int, count: int) -> Launch:
         pop(popped)
 
     # The driver copies each argument from its slot during the call. A 32-bit one is the slot's low half.
-    slots, in_use = (c_uint64 * count)(), threading.Lock()
+    slots = (c_uint64 * count)()
+    in_use = threading.Lock()
     addresses = (c_void_p * count)(*(ctypes.addressof(slots) + 8 * i for i in range(count)))
 
     def launch(programs: int, *arguments: int) -> None:

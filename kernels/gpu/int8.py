@@ -42,7 +42,8 @@ def _by_kitchen(int8_linear: Proved, x: Tensor, weight: Tensor, scales: Tensor, 
 def _by_torch(
     rotate: Proved, rescale: Proved, x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None
 ) -> Tensor:
-    rows, outputs = x.shape[0], weight.shape[0]
+    rows = x.shape[0]
+    outputs = weight.shape[0]
     quantized, row_scales = rotate(Packed(PLAIN[x.dtype], x.view(torch.uint8)), -rows % TILE)
     out = x.new_empty((rows, outputs))
     parts = -(-rows * outputs * 4 // SUMS_BYTES)
@@ -54,7 +55,8 @@ def _by_torch(
 
 
 def _checked(gpu: Gpu, matmul: Proved, dtype: torch.dtype, columns: int, biased: bool) -> Proved:
-    x, bias = samples.normal(dtype, TILE + 1, columns), samples.normal(dtype, TILE) * biased
+    x = samples.normal(dtype, TILE + 1, columns)
+    bias = samples.normal(dtype, TILE) * biased
     x[1] = 0
     weight = (samples.normal(torch.float32, TILE, columns) * 127).clamp(-127, 127).char()
     scales = samples.normal(torch.float32, TILE, 1).abs() / 1000

@@ -72,7 +72,8 @@ class CudaCode(Code):
         return self.apply(f"pack_{str(dtype).removeprefix('torch.')}({{}}, {{}})", *parts)
 
     def store(self, pointer: Variable, strip: Variable, width: int, dtype: torch.dtype, live: Variable) -> None:
-        kind, words = _WORDS[width * dtype.itemsize], self._packed(strip, dtype).names
+        kind = _WORDS[width * dtype.itemsize]
+        words = self._packed(strip, dtype).names
         value = f"make_{kind}({', '.join(words)})" if len(words) > 1 else words[0]
         self.lines.append(f"if ({live.names[0]}) *({kind}*){pointer.names[0]} = {value};")
 
@@ -107,7 +108,8 @@ class CudaCode(Code):
         return self.apply("fmaf(-2.0f, {}, {})", strip, sums)
 
     def program_max(self, number: Variable) -> Variable:
-        warps, (peak,) = self.threads // WARP, self._across("max", number, (1, 2, 4, 8, 16)).names
+        warps = self.threads // WARP
+        (peak,) = self._across("max", number, (1, 2, 4, 8, 16)).names
         self.lines += [
             f"__shared__ int peaks[{warps}];",
             f"if (thread % {WARP} == 0) peaks[thread / {WARP}] = {peak};",
@@ -146,7 +148,8 @@ def _output(program: ctypes.c_void_p, kind: str) -> bytes:
 
 def compile_for(code: Code, capability: tuple[int, int]) -> bytes:
     """Machine code, not PTX: a driver that is older than torch's CUDA could not translate that."""
-    nvrtc, program = library(), ctypes.c_void_p()
+    nvrtc = library()
+    program = ctypes.c_void_p()
     text = "".join(_conversion(name, *parts) for name, parts in _CONVERSIONS.items()) + code.text()
     options = (ctypes.c_char_p * 1)(b"--gpu-architecture=sm_%d%d" % capability)
     if status := nvrtc.nvrtcCreateProgram(ctypes.byref(program), text.encode(), b"nibble.cu", 0, None, None):

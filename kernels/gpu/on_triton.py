@@ -83,7 +83,8 @@ class TritonCode(Code):
         sums = [f"sum{i}" for i in range(count)]
         self.lines += [f"{name} = tl.full(({self.threads}, 1), 0, tl.float32)" for name in sums]
         self.lines += ["start = program * 0", f"while start < {stop.names[0]}:"]
-        outside, body = dict(self.known), len(self.lines)
+        outside = dict(self.known)
+        body = len(self.lines)
         for name, term in zip(sums, terms(Variable(self, "start")), strict=True):
             self.lines.append(f"{name} = {name} + {term.names[0]}")
         self.lines[body:] = [f"    {line}" for line in [*self.lines[body:], f"start = start + {WARP}"]]
@@ -121,7 +122,8 @@ def build(code: Code, device: torch.device) -> Launch:
     """Compiles for the current device, which must be `device`."""
     from triton.runtime import driver
 
-    compiled, index = compile_for(code, driver.active.get_current_target()), device.index
+    compiled = compile_for(code, driver.active.get_current_target())
+    index = device.index
 
     def launch(programs: int, *arguments: int) -> None:
         compiled[programs, 1, 1](*arguments, stream=current_stream(index))

@@ -129,7 +129,8 @@ class Dot(Kernel):
 
     def check(self, run: Callable[..., Any], device: torch.device) -> None:
         weight = samples.weight(self.format, 7, 768, self.scaled)
-        x, bias = samples.normal(self.dtype, self.rows, 768), samples.normal(self.dtype, 7) * self.biased
+        x = samples.normal(self.dtype, self.rows, 768)
+        bias = samples.normal(self.dtype, 7) * self.biased
         expected = x.double() @ portable.decoded(weight, self.dtype).double().T + bias
         found = run(x.to(device), samples.moved(weight, device), bias.to(device) if self.biased else None)
         samples.require_close(found, expected, max(torch.finfo(self.dtype).eps, 1e-5))
@@ -221,8 +222,10 @@ class Rescale(Kernel):
         launch(-(-strips // self.threads), *pointers, strips, out.shape[1] // self.width)
 
     def check(self, run: Callable[..., Any], device: torch.device) -> None:
-        sums, bias = (samples.normal(torch.float32, 23, 96) * 100).int(), samples.normal(self.dtype, 96) * self.biased
-        rows, columns = samples.normal(torch.float32, 23, 1), samples.normal(torch.float32, 96, 1)
+        sums = (samples.normal(torch.float32, 23, 96) * 100).int()
+        bias = samples.normal(self.dtype, 96) * self.biased
+        rows = samples.normal(torch.float32, 23, 1)
+        columns = samples.normal(torch.float32, 96, 1)
         out = torch.zeros(sums.shape, dtype=self.dtype, device=device)
         run(sums.to(device), rows.to(device), columns.to(device), bias.to(device) if self.biased else None, out)
         expected = sums * rows.double() * columns.T + bias

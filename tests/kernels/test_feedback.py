@@ -10,16 +10,7 @@ from comfy_nibble.kernels.encode import ENCODABLE, NotFiniteError, encode, hessi
 from comfy_nibble.kernels.encode.feedback import encode_with_feedback
 from comfy_nibble.kernels.encode.search import EFFORTS
 from comfy_nibble.tests.support import libggml
-
-
-def inputs(count, columns, seed=0):
-    """Correlated, with a mean and one huge channel."""
-    x = noise(count, 40, seed=seed) @ noise(40, columns, seed=99) / 4 + noise(count, columns, seed=seed + 50) / 2 + 0.5
-    return x * torch.ones(columns).index_fill(0, torch.tensor(7), 30)
-
-
-def factors(x):
-    return hessian.factorized(hessian.Hessian(*hessian.products(x), len(x)))
+from comfy_nibble.tests.support.feedback_inputs import factors, inputs
 
 
 @pytest.mark.parametrize("compiled", [True, False])
@@ -67,13 +58,15 @@ def test_without_correlation_it_is_no_worse_than_importance(name):
 def test_poor_calibration_data_spoils_nothing(x):
     weight = noise(16, 512) * (torch.arange(16) > 0)[:, None]
     encoded = encode_with_feedback(weight, ENCODABLE["Q4_K"], factors(x))
-    assert encoded.relative_error < 0.15 and not libggml.dequantize(encoded.blocks, "Q4_K")[0].any()
+    assert encoded.relative_error < 0.15
+    assert not libggml.dequantize(encoded.blocks, "Q4_K")[0].any()
 
 
 def test_the_same_input_gives_the_same_bytes_and_is_not_changed():
     weight, x = noise(32, 256), inputs(400, 256)
     first, second = (encode_with_feedback(weight, ENCODABLE["Q3_K"], factors(x)).blocks for _ in range(2))
-    assert torch.equal(first, second) and torch.equal(weight, noise(32, 256))
+    assert torch.equal(first, second)
+    assert torch.equal(weight, noise(32, 256))
 
 
 def test_faults_are_named():
@@ -88,4 +81,5 @@ def test_faults_are_named():
 def test_the_signs_that_saved_files_depend_on():
     signs = hessian.signs(1 << 16)
     assert signs.tolist() == [(-1) ** ((j**3 + 618034 * j) % 1000003) for j in range(1 << 16)]
-    assert abs(signs.mean()) < 0.02 and abs((signs[256:] * signs[:-256]).mean()) < 0.02
+    assert abs(signs.mean()) < 0.02
+    assert abs((signs[256:] * signs[:-256]).mean()) < 0.02

@@ -9,7 +9,7 @@ from comfy_nibble.kernels.encode import ENCODABLE
 from comfy_nibble.kernels.encode.feedback import encode_with_feedback
 from comfy_nibble.kernels.encode.search import EFFORTS
 from comfy_nibble.kernels.formats import Packed
-from comfy_nibble.tests.kernels.test_feedback import factors, inputs
+from comfy_nibble.tests.support.feedback_inputs import factors, inputs
 
 
 @pytest.mark.gpu
