@@ -12,7 +12,7 @@ from comfy_nibble.loaders.files import damage, dialects, gguf_file, kinds, model
 from comfy_nibble.loaders.files.model_file import ModelFile
 from comfy_nibble.units import as_size
 
-Report = dict[str, Any]
+Description = dict[str, Any]
 
 _PROVENANCE = ("general.", "modelspec.", "nibble.", "quantize.")
 _NOT_PROVENANCE = ("general.architecture", "general.alignment", "general.quantization_version", "modelspec.thumbnail")
@@ -20,9 +20,15 @@ _NOT_WEIGHTS = (*scales.COMPANIONS, *scales.RESPELLED, "scaled_fp8", "spiece_mod
 _BLOCK_NUMBER = re.compile(r"(?<=\.)\d+(?=\.(?!(weight|bias)$))")  # the 0 of `mlp.0.weight` tells two layers apart
 
 
-def describe(file: ModelFile, verify: bool = False, formats: Collection[str] = scales.EVERY_COMFYUIS_FORMATS) -> Report:
-    """From the header alone, unless `verify` is set. `formats` are ComfyUI's. docs/files.md lists the fields."""
-    kind, problems = kinds.kind_of(file), []
+def describe(
+    file: ModelFile, verify: bool = False, formats: Collection[str] = scales.EVERY_COMFYUIS_FORMATS
+) -> Description:
+    """From the header alone, unless `verify` is set. `formats` are ComfyUI's.
+
+    docs/reference/command-line.md lists the fields.
+    """
+    kind = kinds.kind_of(file)
+    problems = []
     try:
         verdict.require_loadable(file, formats)
     except ModelFileError as error:
@@ -69,7 +75,7 @@ def native_markers(file: ModelFile) -> dict[str, scales.Marker]:
         return {}
 
 
-def bytes_by_layer(report: Report) -> dict[str, Counter[str]]:
+def bytes_by_layer(report: Description) -> dict[str, Counter[str]]:
     """Each layer's bytes by type, summed over the blocks."""
     layers = defaultdict[str, Counter[str]](Counter)
     for row in report["tensors"]:
@@ -86,25 +92,26 @@ def _faults_in_data(file: ModelFile) -> list[str]:
     return []
 
 
-def _row(tensor: model_file.StoredTensor, marker: scales.Marker | None) -> Report:
+def _row(tensor: model_file.StoredTensor, marker: scales.Marker | None) -> Description:
     native = marker["format"] if marker and tensor.type in ("I8", "U8") else None
     counted = tensor.name.rpartition(".")[2] not in _NOT_WEIGHTS
     return {
         "name": tensor.name,
         "type": native or tensor.type,
         "shape": list(tensor.shape),
-        "parameters": counted * scales.weights_in(tensor.numel, native or ""),
+        "parameters": scales.weights_in(tensor.numel, native or "") if counted else 0,
         "bytes": tensor.size,
     }
 
 
-def _totals(rows: Sequence[Report]) -> Report:
-    parameters, size = (sum(row[field] for row in rows) for field in ("parameters", "bytes"))
+def _totals(rows: Sequence[Description]) -> Description:
+    parameters = sum(row["parameters"] for row in rows)
+    size = sum(row["bytes"] for row in rows)
     bits = round(8 * size / parameters, 3) if parameters else None
     return {"tensors": len(rows), "parameters": parameters, "bytes": size, "bits_per_weight": bits}
 
 
-def _grouped(rows: Sequence[Report], keys: Iterable[str]) -> list[tuple[str, list[Report]]]:
+def _grouped(rows: Sequence[Description], keys: Iterable[str]) -> list[tuple[str, list[Description]]]:
     """The largest group first."""
     groups = defaultdict(list)
     for key, row in zip(keys, rows, strict=True):
@@ -119,34 +126,47 @@ def _plain(value: Any) -> Any:
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def as_text(report: Report, most_layers: int = 25) -> str:
-    memory, parts, layers = report["memory"], report["parts"], report["layers"]
-    split = f" in {len(parts)} parts" if len(parts) > 1 else ""
-    summary = {
-        "File": f"{report['file']} ({report['container']}, {as_size(sum(part['bytes'] for part in parts))}{split})",
-        "Kind": report["kind"],
-        "Architecture": report["architecture"],
-        "Load with": not report["problems"] and report["node"] and f"{report['node']}, from models/{report['folder']}",
-        "Weights": f"{report['parameters']:,} in {len(report['tensors']):,} tensors, {_bits(report)} bits each",
-        "Memory": f"{as_size(memory['weights'])} for the weights ({as_size(memory['weights_in_16_bits'])} in 16 bits); "
-        f"the largest tensor is {as_size(memory['largest_tensor'])}",
-        "May lack": report["gaps"] and model_file.listed(report["gaps"]),
-        "Data": report["verified"] and ("has problems" if report["problems"] else "all read, no faults found"),
-    }
+def as_text(report: Description, most_layers: int = 25) -> str:
     types = [[row["type"], f"{row['tensors']:,}", as_size(row["bytes"]), _bits(row)] for row in report["types"]]
-    shown = [
-        [row["name"], ", ".join(f"{n} {name}" for name, n in row["types"].items()), as_size(row["bytes"]), _bits(row)]
-        for row in layers[:most_layers]
-    ]
-    if rest := layers[most_layers:]:
-        shown.append([f"({len(rest):,} smaller ones)", "", as_size(_totals(rest)["bytes"]), _bits(_totals(rest))])
     tables = [
-        [[label, value] for label, value in summary.items() if value],
+        _summary_rows(report),
         [["Type", "Tensors", "Size", "Bits"], *types],
-        [["Layer", "Types", "Size", "Bits"], *shown],
+        [["Layer", "Types", "Size", "Bits"], *_layer_rows(report["layers"], most_layers)],
         [[key, str(value)] for key, value in report["provenance"].items()],
     ]
     return "\n\n".join(_table(rows) for rows in tables if rows)
+
+
+def _summary_rows(report: Description) -> list[list[str]]:
+    parts = report["parts"]
+    size = as_size(sum(part["bytes"] for part in parts))
+    split = f" in {len(parts)} parts" if len(parts) > 1 else ""
+    rows = [["File", f"{report['file']} ({report['container']}, {size}{split})"], ["Kind", report["kind"]]]
+    if report["architecture"]:
+        rows.append(["Architecture", report["architecture"]])
+    if report["node"] and not report["problems"]:
+        rows.append(["Load with", f"{report['node']}, from models/{report['folder']}"])
+    count = f"{report['parameters']:,} in {len(report['tensors']):,} tensors"
+    rows.append(["Weights", f"{count}, {_bits(report)} bits each"])
+    memory = {name: as_size(size) for name, size in report["memory"].items()}
+    for_weights = f"{memory['weights']} for the weights ({memory['weights_in_16_bits']} in 16 bits)"
+    rows.append(["Memory", f"{for_weights}; the largest tensor is {memory['largest_tensor']}"])
+    if report["gaps"]:
+        rows.append(["May lack", model_file.listed(report["gaps"])])
+    if report["verified"]:
+        rows.append(["Data", "has problems" if report["problems"] else "all read, no faults found"])
+    return rows
+
+
+def _layer_rows(layers: Sequence[Description], most: int) -> list[list[str]]:
+    rows = []
+    for layer in layers[:most]:
+        types = ", ".join(f"{count} {name}" for name, count in layer["types"].items())
+        rows.append([layer["name"], types, as_size(layer["bytes"]), _bits(layer)])
+    if rest := layers[most:]:
+        total = _totals(rest)
+        rows.append([f"({len(rest):,} smaller ones)", "", as_size(total["bytes"]), _bits(total)])
+    return rows
 
 
 def _table(rows: list[list[str]]) -> str:
@@ -158,8 +178,8 @@ def _table(rows: list[list[str]]) -> str:
 def _printable(text: str, most: int = 160) -> str:
     """Text from a file must not steer the terminal."""
     shown = "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text[:most])
-    return shown + "..." * (len(text) > most)
+    return f"{shown}..." if len(text) > most else shown
 
 
-def _bits(row: Report) -> str:
+def _bits(row: Description) -> str:
     return "-" if row["bits_per_weight"] is None else f"{row['bits_per_weight']:.2f}"

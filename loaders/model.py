@@ -4,14 +4,15 @@ import functools
 import os
 from typing import Any
 
-import comfy.quant_ops
 import comfy.sd
 
 from comfy_nibble.loaders import verdict
-from comfy_nibble.loaders.building import diagnosis, diffusion, nan_guard
-from comfy_nibble.loaders.building.lazy_decoding import carried
+from comfy_nibble.loaders.building import diagnosis, diffusion
 from comfy_nibble.loaders.building.loading import Loading
 from comfy_nibble.loaders.files import dialects, kinds, open_model_file
+from comfy_nibble.loaders.origin import Loader
+from comfy_nibble.ops.host.formats import registered_formats
+from comfy_nibble.ops.host.types import ModelPatcher
 
 
 def load_model(
@@ -20,24 +21,35 @@ def load_model(
     model_options: dict[str, Any] | None = None,
     disable_dynamic: bool = False,
     add_on: str | os.PathLike[str] | None = None,
-) -> Any:
+) -> ModelPatcher:
     """The ModelPatcher of a diffusion model. `model_options` are those of ComfyUI's own loader, such as `dtype`.
 
     `add_on` is a second file with more layers for the model, such as a VACE module.
     """
-    file, extra = open_model_file(path), open_model_file(add_on) if add_on else None
-    if extra:
-        verdict.require_loadable(extra, comfy.quant_ops.QUANT_ALGOS, kinds.ADD_ON)
-    with diagnosis.loading(file, kinds.DIFFUSION_MODEL):
-        with Loading([file, extra] if extra else file, compute) as loading:
-            tensors = carried(diffusion.weights(file, loading.view, extra))
-            names = list(tensors)
-            options, metadata = (model_options or {}) | loading.options(), dialects.metadata(file)
-            patcher = comfy.sd.load_diffusion_model_state_dict(tensors, options, metadata, disable_dynamic)
+    file = open_model_file(path)
+    add_on_file = open_model_file(add_on) if add_on else None
+    files = [file]
+    if add_on_file:
+        verdict.require_loadable(add_on_file, registered_formats(), kinds.ADD_ON)
+        files.append(add_on_file)
+
+    with diagnosis.examining(file, kinds.DIFFUSION_MODEL):
+        with Loading(files, compute) as loading:
+            tensors = loading.offer(diffusion.weights(file, loading.view, add_on_file))
+            names = list(tensors)  # ComfyUI empties the dictionary
+            patcher: ModelPatcher | None = comfy.sd.load_diffusion_model_state_dict(
+                tensors,
+                model_options=(model_options or {}) | loading.options(),
+                metadata=dialects.metadata(file),
+                disable_dynamic=disable_dynamic,
+            )
         if patcher is None:
             raise diagnosis.UnrecognisedError
-        diagnosis.remove_absent_connectors(file, names, patcher.model.diffusion_model)
-        diagnosis.require_all_of(file, names, patcher.model.diffusion_model, extra)
-        loading.finish(patcher, functools.partial(load_model, file.path, compute, model_options, add_on=add_on))
-    nan_guard.watch_steps(patcher, loading.fingerprints)
+
+        network = patcher.model.diffusion_model
+        diffusion.remove_absent_connectors(file, names, network)
+        diffusion.require_all_used(file, names, network, add_on_file)
+        load_again = functools.partial(load_model, file.path, compute, model_options, add_on=add_on)
+        loading.finish(patcher, loading.origin(Loader.MODEL, load_again, model_options))
+    loading.nan_guard.watch_steps(patcher)
     return patcher

@@ -7,17 +7,18 @@ import re
 from collections.abc import Collection
 
 from comfy_nibble.errors import ModelFileError
-from comfy_nibble.loaders.files import dialects, kinds, opening, scales
+from comfy_nibble.loaders import file_names
+from comfy_nibble.loaders.files import dialects, kinds, scales
 from comfy_nibble.loaders.files.kinds import Kind
-from comfy_nibble.loaders.files.model_file import ModelFile, StoredTensor, listed
+from comfy_nibble.loaders.files.model_file import ModelFile, StoredTensor, lacks_tensors, listed
 from comfy_nibble.loaders.text import from_header
 
-_DENOISERS = (kinds.DIFFUSION_MODEL, kinds.CHECKPOINT)
+DENOISERS = (kinds.DIFFUSION_MODEL, kinds.CHECKPOINT)
 # Besides its own kind, and files of no known kind, each loader takes these.
 _ALSO_TAKES: dict[Kind, tuple[Kind, ...]] = {
-    kinds.DIFFUSION_MODEL: _DENOISERS,
-    kinds.CHECKPOINT: _DENOISERS,
-    kinds.ADD_ON: (*_DENOISERS, kinds.CONTROLNET, kinds.MODEL_PATCH),
+    kinds.DIFFUSION_MODEL: DENOISERS,
+    kinds.CHECKPOINT: DENOISERS,
+    kinds.ADD_ON: (*DENOISERS, kinds.CONTROLNET, kinds.MODEL_PATCH),
 }
 _MAIN_BLOCK = re.compile(r"\w+\.\d+")
 
@@ -66,12 +67,13 @@ def require_readable(file: ModelFile, formats: Collection[str], wanted: Kind) ->
             f"is quantized as {listed(lacking)}, which needs a newer ComfyUI or the node pack that it was made for. "
             "Update ComfyUI, or use another file of this model.",
         )
-    if wanted in _DENOISERS:
+    if wanted in DENOISERS:
         # Without its config, LTX-2 can get the right shapes and the wrong positions and timestep scales.
         if lacks_config(file, "audio_patchify_proj.weight"):
             raise ModelFileError(file.path, f"is an LTX-2 model that is missing its config. {config_advice(file)}")
-        if gaps := list(filter(_MAIN_BLOCK.fullmatch, dialects.missing_parts(dialects.diffusion_tensors(file)))):
-            raise missing(file, gaps)
+        absent = dialects.missing_parts(dialects.diffusion_tensors(file))
+        if gaps := [name for name in absent if _MAIN_BLOCK.fullmatch(name)]:
+            raise lacks_tensors(file.path, gaps)
 
 
 def _tensors_for(file: ModelFile, wanted: Kind) -> dict[str, StoredTensor]:
@@ -88,13 +90,5 @@ def lacks_config(file: ModelFile, sign: str) -> bool:
 def config_advice(file: ModelFile) -> str:
     return (
         "LTX models are built from the `config` in their metadata, which this file's converter dropped. Use a file "
-        f"that has it, or save the original's config beside this one as {opening.config_path(file.path).name}."
-    )
-
-
-def missing(file: ModelFile, names: list[str]) -> ModelFileError:
-    return ModelFileError(
-        file.path,
-        f"is missing tensors that its model needs: {listed(names)}. "
-        "It was converted badly, or is one part of a model: use another file of this model.",
+        f"that has it, or save the original's config beside this one as {file_names.config_path(file.path).name}."
     )

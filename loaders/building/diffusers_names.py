@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from comfy_nibble.loaders import verdict
 from comfy_nibble.loaders.building import surplus
 from comfy_nibble.loaders.files import dialects, scales
-from comfy_nibble.loaders.files.model_file import ModelFile
-from comfy_nibble.ops import reshaping
+from comfy_nibble.loaders.files.model_file import ModelFile, lacks_tensors
+from comfy_nibble.ops.weights import gathered
 
 _UNFILLED = -1
+_MOST_ROWS = 1 << 32
 
 
 class _MarkUnfilled(TorchFunctionMode):
@@ -31,22 +31,29 @@ class _MarkUnfilled(TorchFunctionMode):
 def row_sources(file: ModelFile, sizes: Mapping[str, Sequence[int]]) -> dict[str, list[tuple[str, Tensor]]]:
     """For each of ComfyUI's names, the (tensor's name, its rows) that make it up. Empty for any other family."""
     names = list(sizes)
-    left = {name: (index << 32) + torch.arange((*sizes[name], 1)[0]) for index, name in enumerate(names)}
+    left = {name: _row_numbers(index, sizes[name]) for index, name in enumerate(names)}
     with _MarkUnfilled():
         targets = comfy.model_detection.convert_diffusers_mmdit(left, "")
     if not targets:
         return {}
-    absent = dialects.missing_parts(names, set(names) - set(left))
-    if absent := absent + [f"a part of {target}" for target, rows in targets.items() if (rows == _UNFILLED).any()]:
-        raise verdict.missing(file, absent)
+    converted = set(names) - set(left)  # ComfyUI has removed them
+    absent = dialects.missing_parts(names, converted)
+    absent += [f"a part of {target}" for target, rows in targets.items() if (rows == _UNFILLED).any()]
+    if absent:
+        raise lacks_tensors(file.path, absent)
     unused = [name for name in left if name.endswith(".weight") and len(sizes[name]) > 1]
-    surplus.refuse(file.path, unused, set(names) - set(left))
+    surplus.refuse(file.path, unused, converted)
     found = {}
     for target, numbers in targets.items():
-        sources, counts = (numbers >> 32).unique_consecutive(return_counts=True)
-        runs = (numbers & 0xFFFFFFFF).split(counts.tolist())
+        sources, counts = (numbers // _MOST_ROWS).unique_consecutive(return_counts=True)
+        runs = (numbers % _MOST_ROWS).split(counts.tolist())
         found[target] = [(names[source], rows) for source, rows in zip(sources.tolist(), runs, strict=True)]
     return found
+
+
+def _row_numbers(index: int, shape: Sequence[int]) -> Tensor:
+    """Numbers that say which tensor a row is from, and which of its rows it is."""
+    return index * _MOST_ROWS + torch.arange(shape[0] if shape else 1)
 
 
 def is_renamed(pieces: Sequence[tuple[str, Tensor]]) -> bool:
@@ -63,16 +70,16 @@ def translated(file: ModelFile, weights: dict[str, Tensor]) -> dict[str, Tensor]
         if is_renamed(pieces):
             renamed |= _moved(weights, pieces[0][0], target)
         elif pieces:
-            renamed[target] = reshaping.gathered([(_unscaled(file, weights, name), rows) for name, rows in pieces])
+            renamed[target] = gathered([(_unscaled(file, weights, name), rows) for name, rows in pieces])
         else:
             renamed[target] = weights[target]  # an empty tensor, whose name is a flag
     return renamed or None
 
 
 def _moved(weights: dict[str, Tensor], source: str, target: str) -> dict[str, Tensor]:
-    leaves = scales.COMPANIONS if source.endswith(".weight") else ()
-    old, new = source.removesuffix("weight"), target.removesuffix("weight")
-    return {target: weights[source]} | {new + leaf: weights[old + leaf] for leaf in leaves if old + leaf in weights}
+    layer = target.removesuffix("weight")
+    companions = scales.companions_of(source, weights)
+    return {target: weights[source]} | {layer + leaf: companion for leaf, companion in companions.items()}
 
 
 def _unscaled(file: ModelFile, weights: dict[str, Tensor], name: str) -> Tensor:

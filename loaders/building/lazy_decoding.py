@@ -8,51 +8,76 @@ from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from comfy_nibble.ops import ggml, weights
+from comfy_nibble.ops import ggml, parts, weights
 
 aten = torch.ops.aten
 
 
-class Carrier(QuantizedTensor):
+class LazilyDecoded(QuantizedTensor):
     """Acts as the decoded tensor. It says float32, which does not sway ComfyUI's choice of dtype."""
 
     dense: Tensor | None = None  # kept once it may have been written to
 
     @classmethod
-    def of(cls, packed: Any) -> "Carrier":
-        return cls(packed._qdata, packed._layout_cls, packed._params)
+    def of(cls, packed: QuantizedTensor) -> "LazilyDecoded":
+        return cls(parts.codes(packed), parts.layout_name(packed), packed.params)
 
-    def content(self) -> Any:
-        return ggml.from_blocks(self._qdata, self._params.qtype, self.shape) if self.dense is None else self.dense
+    def content(self) -> Tensor:
+        """The blocks, unless ComfyUI may have changed the values."""
+        if self.dense is not None:
+            return self.dense
+        return ggml.from_blocks(parts.codes(self), self.params.qtype, self.shape)
 
     def dequantize(self) -> Tensor:
         return weights.decoded(self.content(), self.dtype)
 
+    def _packed_rows(self, *bounds: Any) -> "LazilyDecoded | None":
+        """A slice that needs no decoding, as when a model splits a fused weight."""
+        if not ggml.has_whole_rows(self):
+            return None
+        rows = aten.slice.Tensor(parts.codes(self), 0, *bounds)
+        if not (0 < len(rows) < len(self) and rows.is_contiguous()):
+            return None
+        return self.of(ggml.from_blocks(rows, self.params.qtype, (len(rows), *self.shape[1:])))
+
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         first = args[0]
-        if isinstance(first, Carrier) and first.dense is None:
+        if isinstance(first, LazilyDecoded) and first.dense is None:
             if func is aten.detach.default:  # nn.Parameter needs the same type back
                 return cls.of(first)
-            if func is aten.slice.Tensor and args[1:2] == (0,) and ggml.has_whole_rows(first):
-                rows = func(first._qdata, *args[1:])
-                if 0 < len(rows) < len(first) and rows.is_contiguous():  # some models split a fused weight
-                    return cls.of(ggml.from_blocks(rows, first._params.qtype, (len(rows), *first.shape[1:])))
+            if func is aten.slice.Tensor and args[1:2] == (0,):
+                rows = first._packed_rows(*args[2:])
+                if rows is not None:
+                    return rows
             if func.is_view or func._schema.is_mutable:
                 first.dense = first.dequantize()
-        args, kwargs = tree_map_only(Carrier, Carrier.dequantize, (args, kwargs or {}))
+        args, kwargs = tree_map_only(LazilyDecoded, LazilyDecoded.dequantize, (args, kwargs or {}))
         return func(*args, **kwargs)
 
 
-def carried(tensors: Mapping[str, Any]) -> dict[str, Any]:
-    """Unscaled FP8 is carried too: ComfyUI would otherwise round the model's norms and biases to it."""
-
-    def carry(name: str, tensor: Any) -> Any:
-        if not isinstance(tensor, Tensor):
-            return tensor
-        marked = f"{name.rpartition('.')[0]}.comfy_quant" in tensors or f"{name}_scale" in tensors
-        if tensor.dtype in weights.FP8.values() and tensor.ndim and tensor.numel() and not marked:
+def wrapped(state_dict: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Unscaled FP8 is wrapped too: ComfyUI would otherwise round the model's norms and biases to it."""
+    result = {}
+    for name, tensor in state_dict.items():
+        if _is_unscaled_fp8(name, state_dict):
             tensor = weights.in_place(tensor, torch.float32)
-        return Carrier.of(tensor) if ggml.is_ggml(tensor) else tensor
+        result[name] = LazilyDecoded.of(tensor) if ggml.is_ggml(tensor) else tensor
+    return result
 
-    return {name: carry(name, tensor) for name, tensor in tensors.items()}
+
+def unwrapped(tensor: Tensor) -> Tensor:
+    return tensor.content() if isinstance(tensor, LazilyDecoded) else tensor
+
+
+def stand_in(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    """Seen by ComfyUI's detection, and given to no module."""
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def _is_unscaled_fp8(name: str, state_dict: Mapping[str, Tensor]) -> bool:
+    tensor = state_dict[name]
+    if tensor.dtype not in weights.FP8.values() or not tensor.ndim or not tensor.numel():
+        return False
+    layer = name.rpartition(".")[0]
+    return f"{layer}.comfy_quant" not in state_dict and f"{name}_scale" not in state_dict

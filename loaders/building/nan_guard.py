@@ -1,35 +1,71 @@
-"""A damaged scale shows only in the result. When a step is not finite, the file is searched for the cause."""
+"""A damaged scale shows only in the result. When a result is not finite, the files are searched for the cause."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
 from comfy.patcher_extension import WrappersMP
+from torch import Tensor
+from torch.nn import Module
+from torch.utils._pytree import tree_leaves
 
-from comfy_nibble.loaders.files import damage, dialects, open_model_file
-from comfy_nibble.loaders.files.opening import fingerprint
+from comfy_nibble.loaders.files import damage, dialects
+from comfy_nibble.loaders.files.model_file import ModelFile, StoredTensor
+from comfy_nibble.loaders.files.opening import open_model_file
+from comfy_nibble.loaders.identity import Identity
+from comfy_nibble.ops.host.types import Executor, ModelPatcher
+
+Suspects = Callable[[ModelFile], dict[str, StoredTensor]]  # which of a file's tensors to search
 
 
-def watch_steps(patcher: Any, fingerprints: dict[Path, Any]) -> None:
-    """Makes the sampler's step raise and name the tensor. A search that found nothing is not repeated."""
-    passed: set[bool] = set()
+class NanGuard:
+    """It raises, and names the damaged tensor. A search that found nothing is not repeated."""
 
-    def step(executor: Any, *args: Any, **kwargs: Any) -> Any:
-        result = executor(*args, **kwargs)
-        model, finite = executor.class_obj.inner_model, bool(result.isfinite().all())
-        # In float16, ComfyUI's blocks turn NaN into 0 to survive overflow, so a finite result proves nothing.
-        if finite not in passed and (not finite or model.get_dtype_inference() is torch.float16):
-            for path, loaded in fingerprints.items():
-                if fingerprint(path) == loaded:  # a file that was replaced says nothing about our weights
-                    _search(path, only_blocks=finite)
-            passed.add(finite)
+    def __init__(self, files: Sequence[Identity]) -> None:
+        self._files = files
+        self._passed: set[Suspects] = set()
+
+    def watch_steps(self, patcher: ModelPatcher) -> None:
+        """Of a diffusion model."""
+        patcher.add_wrapper_with_key(WrappersMP.PREDICT_NOISE, "nibble", self._step)
+
+    def watch_outputs(self, module: Module) -> None:
+        """Of a text encoder or a ControlNet."""
+        module.register_forward_hook(self._after_forward)
+
+    def check(self, result: Tensor) -> None:
+        if not result.isfinite().all():
+            self._search(_all_tensors)
+
+    def _step(self, executor: Executor, *args: Any, **kwargs: Any) -> Tensor:
+        result: Tensor = executor(*args, **kwargs)
+        if not result.isfinite().all():
+            self._search(dialects.diffusion_tensors)
+        elif executor.class_obj.inner_model.get_dtype_inference() is torch.float16:
+            # ComfyUI's blocks then turn NaN into 0 to survive overflow, so a finite result proves nothing.
+            self._search(_diffusion_blocks)
         return result
 
-    patcher.add_wrapper_with_key(WrappersMP.PREDICT_NOISE, "nibble", step)
+    def _after_forward(self, module: Module, inputs: object, result: object) -> None:
+        outputs = result[:2] if isinstance(result, tuple) else result  # a third is a cache, partly unwritten
+        are_finite = [output.isfinite().all() for output in tree_leaves(outputs) if isinstance(output, Tensor)]
+        if not torch.stack(are_finite).all():  # one wait for the device, however many outputs there are
+            self._search(_all_tensors)
+
+    def _search(self, suspects: Suspects) -> None:
+        if suspects in self._passed:
+            return
+        for identity in self._files:
+            if identity.is_current():  # a file that was replaced says nothing about our weights
+                file = open_model_file(identity.path)
+                damage.refuse_non_finite(replace(file, tensors=suspects(file)))
+        self._passed.add(suspects)
 
 
-def _search(path: Path, only_blocks: bool) -> None:
-    file = open_model_file(path)
-    tensors = {name: t for name, t in dialects.diffusion_tensors(file).items() if not (only_blocks and t.dtype)}
-    damage.refuse_non_finite(replace(file, tensors=tensors))
+def _all_tensors(file: ModelFile) -> dict[str, StoredTensor]:
+    return file.tensors
+
+
+def _diffusion_blocks(file: ModelFile) -> dict[str, StoredTensor]:
+    return {name: tensor for name, tensor in dialects.diffusion_tensors(file).items() if tensor.dtype is None}

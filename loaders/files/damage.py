@@ -2,6 +2,7 @@
 
 import functools
 from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
 from itertools import pairwise
 
 import torch
@@ -14,26 +15,36 @@ from comfy_nibble.loaders.files import model_file
 from comfy_nibble.loaders.files.model_file import MappedFile, ModelFile, StoredTensor
 
 _HOLE = 16384  # the shortest stretch of zeros that counts
+_PLACES = 32  # that a quick look samples
 _SURE = 32  # so many bytes are not zeros by chance
 _SLAB = 1 << 20  # weights decoded at a time
 _NOT_FINITE = 0x7C  # a float16's exponent bits
 
 
 def refuse_unfinished(file: ModelFile, thorough: bool = False) -> None:
-    """Some downloaders make the file at its full size first. Looks at 32 places in each part, or at all of it."""
+    """Some downloaders make the file at its full size first. Looks at a few places in each part, or at all of it."""
     for part in file.parts:
-        tensors = sorted((t for t in file.tensors.values() if t.part is part and t.size), key=lambda t: t.offset)
+        tensors = [tensor for tensor in file.tensors.values() if tensor.part is part and tensor.size]
+        tensors.sort(key=_offset)
         if not tensors:
             continue
-        first, last = tensors[0].offset, tensors[-1].offset + tensors[-1].size - _HOLE
-        places = [*range(first, last, _HOLE if thorough else max(_HOLE, (last - first) // 32)), last]
-        for before, after in pairwise(places):
-            if _zeros(part, after) and not _zeros(part, before):
-                start = before + bisect_left(range(before, after), True, key=lambda at: _zeros(tensors[0].part, at))
-                index = bisect_right(tensors, start, key=lambda tensor: tensor.offset) - 1
-                if _torn(tensors[index], start, tensors[index + 1 : index + 3]):
-                    cause = f"it holds only zeros from byte {start:,}, in the middle of {tensors[index].name!r}"
-                    raise model_file.incomplete(part.path, cause)
+        for start in _starts_of_holes(part, tensors[0].offset, tensors[-1].offset + tensors[-1].size, thorough):
+            index = bisect_right(tensors, start, key=_offset) - 1
+            if _torn(tensors[index], start, following=tensors[index + 1 : index + 3]):
+                cause = f"it holds only zeros from byte {start:,}, in the middle of {tensors[index].name!r}"
+                raise model_file.incomplete(part.path, cause)
+
+
+def _offset(tensor: StoredTensor) -> int:
+    return tensor.offset
+
+
+def _starts_of_holes(part: MappedFile, first: int, end: int, thorough: bool) -> Iterator[int]:
+    last = end - _HOLE
+    stride = _HOLE if thorough else max(_HOLE, (last - first) // _PLACES)
+    for before, after in pairwise([*range(first, last, stride), last]):
+        if _zeros(part, after) and not _zeros(part, before):
+            yield before + bisect_left(range(before, after), True, key=lambda at: _zeros(part, at))
 
 
 def _zeros(part: MappedFile, at: int, size: int = _HOLE) -> bool:
@@ -43,16 +54,23 @@ def _zeros(part: MappedFile, at: int, size: int = _HOLE) -> bool:
 
 def _torn(tensor: StoredTensor, start: int, following: list[StoredTensor]) -> bool:
     """Models have zeros too, but as whole tensors, rows or columns. A download stops anywhere."""
-    part, end = tensor.part, tensor.offset + tensor.size
+    part = tensor.part
+    end = tensor.offset + tensor.size
     if start == tensor.offset or start + _SURE > end:
         return False
-    row = tensor.size // max(tensor.shape[0] if tensor.shape else 1, 1) or 1
-    rest = -(start - tensor.offset) % row
-    above = part.data[start - row : start - row + rest] if start - row >= tensor.offset else b""
-    if len(above) - above.count(0) >= max(_SURE, rest // 4):
-        return True
-    ends = [(end - _SURE, _SURE), *((t.offset, min(t.size, _HOLE)) for t in following)]
-    return len(following) == 2 and all(_zeros(part, at, size) for at, size in ends)
+    rows = max(tensor.shape[0], 1) if tensor.shape else 1
+    row_bytes = max(tensor.size // rows, 1)
+    rest_of_row = -(start - tensor.offset) % row_bytes
+    # If the row above has values where this one has none, the zeros are no empty columns.
+    above = start - row_bytes
+    if above >= tensor.offset:
+        non_zeros = rest_of_row - part.data[above : above + rest_of_row].count(0)
+        if non_zeros >= max(_SURE, rest_of_row // 4):
+            return True
+    # Or they run on through the tensor's end and into the next two.
+    if len(following) < 2 or not _zeros(part, end - _SURE, _SURE):
+        return False
+    return all(_zeros(part, after.offset, min(after.size, _HOLE)) for after in following)
 
 
 def non_finite(file: ModelFile) -> list[str]:
@@ -75,8 +93,9 @@ def _finite(tensor: StoredTensor) -> bool:
     else:
         return True
     extremes = torch.stack([bound for slab in slabs for bound in slab.aminmax()])
-    # A lone infinity is a clamp's limit.
-    return bool(extremes.isfinite().all() or tensor.numel == 1 and not extremes.isnan().any())
+    if tensor.numel == 1:  # a lone infinity is a clamp's limit
+        return not extremes.isnan().any()
+    return bool(extremes.isfinite().all())
 
 
 @functools.cache

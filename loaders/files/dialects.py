@@ -1,6 +1,6 @@
 """Names and shapes in diffusion files, whoever converted them. Needs no ComfyUI.
 
-The built model's shapes have the last word (see `shapes`). Only what its detection reads is repaired here.
+The built model's shapes have the last word (see `Loading`). Only what its detection reads is repaired here.
 """
 
 import json
@@ -10,7 +10,8 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 
 from comfy_nibble.errors import ModelFileError
-from comfy_nibble.loaders.files import model_file, opening
+from comfy_nibble.loaders import file_names
+from comfy_nibble.loaders.files import model_file
 from comfy_nibble.loaders.files.model_file import MappedFile, ModelFile, StoredTensor
 
 _PREFIXES = ("model.diffusion_model.", "diffusion_model.", "model.model.", "net.", "model.")
@@ -46,13 +47,14 @@ def with_true_ranks(tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]
     """Undoes ggml's limits: at most four dimensions, of which leading ones of size 1 are not written."""
     shapes = {name: _true_shape(name, tensors) for name in tensors}
     if any(len(shape) > len(tensors[name].shape) == 4 for name, shape in shapes.items()):
-        shapes |= {name: shape for name in tensors if (shape := _folded_cube(name, tensors))}
+        shapes = {name: _folded_cube(name, tensors) or shape for name, shape in shapes.items()}
     return {name: tensor.reshaped(shapes[name]) for name, tensor in tensors.items()}
 
 
 def _folded_cube(name: str, tensors: dict[str, StoredTensor]) -> tuple[int, ...] | None:
     """A folded 3x3x3 kernel with three outputs looks like a transposed convolution, until the file has other folds."""
-    shape, bias = tensors[name].shape, tensors.get(name.removesuffix("weight") + "bias")
+    shape = tensors[name].shape
+    bias = tensors.get(name.removesuffix("weight") + "bias")
     if not name.endswith(".weight") or not bias or shape[1:] != (bias.numel,) * 3:
         return None
     inputs, rest = divmod(shape[0], bias.numel or 1)
@@ -71,7 +73,8 @@ def _true_shape(name: str, tensors: dict[str, StoredTensor]) -> tuple[int, ...]:
         keys = tensors.get(f"{layer.rpartition('.')[0]}.transformer_blocks.0.attn2.to_k.weight")
         if keys and keys.shape[-1:] != (768,):  # only SD 1 has convolutions here; stable-diffusion.cpp gives all some
             return shape[:2]
-    outputs = bias.numel if (bias := tensors.get(f"{layer}.bias")) else 0
+    bias = tensors.get(f"{layer}.bias")
+    outputs = bias.numel if bias else 0
     if not outputs or outputs in shape[:2]:  # a transposed convolution has its outputs second
         return shape
     if len(shape) == 4 and shape[0] % outputs == 0:
@@ -81,7 +84,7 @@ def _true_shape(name: str, tensors: dict[str, StoredTensor]) -> tuple[int, ...]:
 
 def metadata(file: ModelFile) -> dict[str, str]:
     """For ComfyUI's detection. A `config` in a file beside the model replaces the one inside it."""
-    path = opening.config_path(file.path)
+    path = file_names.config_path(file.path)
     if not os.path.exists(path):
         return file.strings
     try:

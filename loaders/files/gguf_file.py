@@ -5,7 +5,7 @@ import struct
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from comfy_nibble.errors import ModelFileError
 from comfy_nibble.kernels.formats import FORMATS
@@ -23,8 +23,11 @@ TYPE_NAMES = {24: "I8", 25: "I16", 26: "I32", 27: "I64", 28: "F64", 44: "F8_E5M2
 }
 
 _FIRST_DISPUTED_ID = 40  # forks gave these ids to blocks of their own, which only their size gives away
-_STRING, _ARRAY = 8, 9
+# The types of the header's values, the numbers with their letters for `struct`.
+_STRING = 8
+_ARRAY = 9
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+_LENGTH = struct.Struct("<Q")  # before each string
 
 
 @dataclass(frozen=True)
@@ -57,18 +60,34 @@ class Array:
 
     def _strings(self) -> Iterator[str]:
         """Their lengths were checked when the header was read. A vocabulary has up to 800,000."""
-        length_at, data, end = struct.Struct("<Q").unpack_from, self.part.data, self.at
+        length_at = _LENGTH.unpack_from
+        data = self.part.data
+        end = self.at
         for _ in range(self.count):
             start = end + 8
             end = start + length_at(data, end)[0]
             yield data[start:end].decode("utf-8", "replace")
 
 
+class _TensorInfo(NamedTuple):
+    """A row of the header's table of tensors."""
+
+    name: str
+    shape: tuple[int, ...]
+    type_id: int
+    offset: int  # from the start of the data
+
+
 class _Cursor:
+    """Reads the header from a position on, within its limits."""
+
     def __init__(self, part: MappedFile, at: int) -> None:
-        self.part, self.data, self.at = part, part.data, at
+        self.part = part
+        self.data = part.data
+        self.at = at
         self.end = min(len(part), model_file.MAX_HEADER_BYTES)
-        self.strings = self.arrays = 0
+        self.strings = 0
+        self.arrays = 0
 
     def limit(self, count: int, most: int, things: str) -> None:
         if count > most:
@@ -94,7 +113,16 @@ class _Cursor:
         (kind,) = self.numbers("I")
         if kind == _STRING:
             return self.string()
-        return self.array(0) if kind == _ARRAY else self.numbers(self.layout(kind))[0]
+        if kind == _ARRAY:
+            return self.array(0)
+        return self.numbers(self.layout(kind))[0]
+
+    def tensor_info(self) -> _TensorInfo:
+        name = self.string(model_file.MAX_NAME_BYTES)
+        (rank,) = self.numbers("I")
+        self.limit(rank, model_file.MAX_RANK, f"dimensions for {name!r}")
+        *dims, type_id, offset = self.numbers(f"{rank}QIQ")
+        return _TensorInfo(name, model_file.check_shape(self.part.path, name, dims[::-1]), type_id, offset)
 
     def layout(self, kind: int) -> str:
         if kind not in _NUMBERS:
@@ -119,8 +147,12 @@ class _Cursor:
     def skip_strings(self, count: int) -> None:
         self.strings += count
         self.limit(self.strings, MAX_STRINGS, "strings")
-        length_at, data, at, last = struct.Struct("<Q").unpack_from, self.data, self.at, self.end - 8
-        for _ in range(count):  # nearly all the time of opening a text encoder
+        # This loop is nearly all the time of opening a text encoder, so it uses only local names.
+        length_at = _LENGTH.unpack_from
+        data = self.data
+        at = self.at
+        last = self.end - 8
+        for _ in range(count):
             if at > last:
                 at += 8
                 break
@@ -141,20 +173,21 @@ def read(part: MappedFile) -> ModelFile:
         if key in metadata:
             raise damaged(part.path, f"it lists the key {key!r} twice")
         metadata[key] = cursor.value()
-    rows = []
-    for _ in range(tensor_count):
-        name, (rank,) = cursor.string(model_file.MAX_NAME_BYTES), cursor.numbers("I")
-        cursor.limit(rank, model_file.MAX_RANK, f"dimensions for {name!r}")
-        *dims, type_id, offset = cursor.numbers(f"{rank}QIQ")
-        rows.append((name, model_file.check_shape(part.path, name, dims[::-1]), type_id, offset))
+    infos = [cursor.tensor_info() for _ in range(tensor_count)]
 
     alignment = metadata.get("general.alignment", 32)
-    if type(alignment) is not int or alignment <= 0 or alignment & alignment - 1:
+    if type(alignment) is not int or alignment <= 0 or alignment.bit_count() != 1:
         raise damaged(part.path, "its alignment is not a power of two")
-    start = cursor.at + -cursor.at % alignment
-    offsets = sorted(offset for *_, offset in rows)
-    tensors = []
-    for name, shape, type_id, offset in rows:
+    padding = -cursor.at % alignment
+    tensors = list(_tensors(part, infos, cursor.at + padding, alignment))
+    named = model_file.by_name(part.path, tensors)
+    model_file.check_extents(part, tensors)
+    return ModelFile(part.path, "GGUF", metadata, named, (part,))
+
+
+def _tensors(part: MappedFile, infos: list[_TensorInfo], data_start: int, alignment: int) -> Iterator[StoredTensor]:
+    offsets = sorted(info.offset for info in infos)
+    for name, shape, type_id, offset in infos:
         if offset % alignment:
             raise damaged(part.path, f"the data of {name!r} is not aligned to {alignment} bytes")
         kind = TYPE_NAMES.get(type_id, "")
@@ -162,19 +195,20 @@ def read(part: MappedFile) -> ModelFile:
         room = offsets[following] - offset if following < len(offsets) else None
         is_a_forks = type_id >= _FIRST_DISPUTED_ID and not _fills(kind, shape, room, alignment)
         size = None if is_a_forks else _size(part, name, kind, shape)
-        if size is None:
-            kind, size = f"id {type_id}", room or max(len(part) - start - offset, 1)  # it may never be needed
-        tensors.append(StoredTensor(name, kind, shape, part, start + offset, size))
-    named = model_file.by_name(part.path, tensors)
-    model_file.check_extents(part, tensors)
-    return ModelFile(part.path, "GGUF", metadata, named, (part,))
+        if size is None:  # it is refused only when it is read, since it may never be needed
+            kind = f"id {type_id}"
+            size = room or max(len(part) - data_start - offset, 1)
+        yield StoredTensor(name, kind, shape, part, data_start + offset, size)
 
 
 def entries(part: MappedFile) -> dict[str, bytes]:
     """Each key's type and value as the header has them, for copying. `read` has checked the header."""
-    cursor, found = _Cursor(part, len(MAGIC)), {}
-    for _ in range(cursor.numbers("IQQ")[2]):
-        key, start = cursor.string(), cursor.at
+    cursor = _Cursor(part, len(MAGIC))
+    _version, _tensor_count, key_count = cursor.numbers("IQQ")
+    found = {}
+    for _ in range(key_count):
+        key = cursor.string()
+        start = cursor.at
         cursor.value()
         found[key] = part.data[start : cursor.at]
     return found
@@ -220,7 +254,8 @@ def _size(part: MappedFile, name: str, kind: str, shape: tuple[int, ...]) -> int
         return math.prod(shape) * model_file.DTYPES[kind].itemsize
     if kind not in FORMATS:
         return None
-    fmt, row = FORMATS[kind], shape[-1] if shape else 1
+    fmt = FORMATS[kind]
+    row = shape[-1] if shape else 1
     if row % fmt.block_weights:
         raise damaged(
             part.path, f"{name!r} has rows of {row:,}, not a multiple of {kind}'s block size, {fmt.block_weights}"

@@ -23,6 +23,7 @@ MAX_HEADER_BYTES = 100_000_000
 MAX_ENTRIES = 50_000  # tensors, and keys
 MAX_RANK = 8
 MAX_NAME_BYTES = 1024
+_MAX_ELEMENTS = 1 << 48
 
 DOWNLOAD_AGAIN = "Download it again."
 
@@ -45,6 +46,14 @@ def damaged(path: Path, cause: str) -> ModelFileError:
 
 def incomplete(path: Path, cause: str) -> ModelFileError:
     return ModelFileError(path, f"is incomplete: {cause}. Let the download finish, or download it again.")
+
+
+def lacks_tensors(path: Path, names: Sequence[str]) -> ModelFileError:
+    return ModelFileError(
+        path,
+        f"is missing tensors that its model needs: {listed(names)}. "
+        "It was converted badly, or is one part of a model: use another file of this model.",
+    )
 
 
 def listed(names: Sequence[str], most: int = 5) -> str:
@@ -105,7 +114,7 @@ class StoredTensor:
     def reshaped(self, shape: tuple[int, ...]) -> "StoredTensor":
         return self if shape == self.shape else replace(self, shape=shape)
 
-    def raw(self, buffer: Any = None) -> Tensor:
+    def raw(self, buffer: memoryview | None = None) -> Tensor:
         """[size] uint8 with a storage of its own. Never write to it. `buffer` is another mapping of the whole part."""
         if not self.size:
             return torch.empty(0, dtype=torch.uint8)
@@ -163,11 +172,12 @@ class ModelFile:
         return {name: tensor.read(view) for name, tensor in self.tensors.items()}
 
 
-def check_shape(path: Path, name: str, shape: Any) -> tuple[int, ...]:
-    sound = isinstance(shape, list | tuple) and len(shape) <= MAX_RANK and all(type(n) is int and n >= 0 for n in shape)
-    if not sound or math.prod(n or 1 for n in shape) >= 1 << 48:
-        raise damaged(path, f"{name!r} has impossible dimensions")
-    return tuple(shape)
+def check_shape(path: Path, name: str, shape: object) -> tuple[int, ...]:
+    if isinstance(shape, list | tuple) and len(shape) <= MAX_RANK:
+        are_counts = all(type(size) is int and size >= 0 for size in shape)
+        if are_counts and math.prod(size or 1 for size in shape) < _MAX_ELEMENTS:
+            return tuple(shape)
+    raise damaged(path, f"{name!r} has impossible dimensions")
 
 
 def by_name(path: Path, tensors: Sequence[StoredTensor]) -> dict[str, StoredTensor]:

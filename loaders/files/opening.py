@@ -7,15 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from comfy_nibble.errors import ModelFileError
+from comfy_nibble.loaders import file_names
 from comfy_nibble.loaders.files import damage, gguf_file, model_file, safetensors_file
 from comfy_nibble.loaders.files.model_file import DOWNLOAD_AGAIN, MappedFile, ModelFile, damaged
-from comfy_nibble.loaders.identity import Stamp, stamp
 from comfy_nibble.ops.mapped import watching
-
-CONTAINERS = {".gguf": "GGUF", ".safetensors": "safetensors", ".sft": "safetensors"}
-
-_NUMBERED = re.compile(r"(.*-)(\d{5})(-of-(\d{5})\..*)", re.IGNORECASE)
-_INDEX = re.compile(r".*\.safetensors\.index(\.\w+)?\.json", re.IGNORECASE)
 
 _USE_THE_BUTTON = "Download the model with the download button on its page, signed in if the site asks for that."
 _IMPOSTORS = {
@@ -35,7 +30,7 @@ def open_model_file(path: str | os.PathLike[str]) -> ModelFile:
     """`path` is a file, any part of a split model, a safetensors index, or a folder that holds one model."""
     path = path if isinstance(path, Path) else Path(path)  # the cache holds an entry while its own Path object lives
     entry = _only_model(path) if os.path.isdir(path) else path
-    if _INDEX.fullmatch(entry.name):
+    if file_names.is_index(entry):
         file = _indexed(entry)
     else:
         file = _open_part(entry)
@@ -46,46 +41,25 @@ def open_model_file(path: str | os.PathLike[str]) -> ModelFile:
     return replace(file, path=path)
 
 
-def fingerprint(path: Path) -> tuple[tuple[int, int, int], ...]:
-    """For refusing a model whose files were written, replaced or removed. A new link or permission leaves it alone."""
-    return tuple((s.st_ino, s.st_size, s.st_mtime_ns) for s in map(os.stat, _members(path)))
-
-
-def cache_key(path: Path) -> tuple[Stamp, ...]:
-    """For reusing what was made from a model. It also differs after a copy that keeps the size and the date."""
-    return tuple(map(stamp, _members(path)))
-
-
-def _members(path: Path) -> list[Path]:
-    return list(filter(os.path.exists, dict.fromkeys([path, config_path(path), *_numbered_parts(path)])))
-
-
-def config_path(path: Path) -> Path:
-    """Where the user may put the `config` that a converter dropped."""
-    return path.parent / f"{path.stem}.config.json"
-
-
 def _open_part(path: Path) -> ModelFile:
     part = MappedFile(path)
     head = part.data[:64]
     if head.startswith(gguf_file.MAGIC):
-        container, read = "GGUF", gguf_file.read
+        container = "GGUF"
     elif safetensors_file.matches(head):
-        container, read = "safetensors", safetensors_file.read
+        container = "safetensors"
     else:
-        other = f"is neither a GGUF nor a safetensors file: it is damaged or of another kind. {DOWNLOAD_AGAIN}"
-        raise ModelFileError(path, next((text for start, text in _IMPOSTORS.items() if re.match(start, head)), other))
-    if CONTAINERS.get(path.suffix.lower(), container) != container:
+        raise ModelFileError(path, _what_it_is_instead(head))
+    if file_names.CONTAINERS.get(path.suffix.lower(), container) != container:
         raise ModelFileError(path, f"is really a {container} file. Rename it to end in .{container.lower()}.")
-    return read(part)
+    return gguf_file.read(part) if container == "GGUF" else safetensors_file.read(part)
 
 
-def _numbered_parts(path: Path) -> list[Path]:
-    """Symbolic links are not followed: in a download cache only the links have the parts' names."""
-    match = _NUMBERED.fullmatch(path.name)
-    if not match:
-        return []
-    return [path.with_name(f"{match[1]}{number:05}{match[3]}") for number in range(1, int(match[4]) + 1)]
+def _what_it_is_instead(head: bytes) -> str:
+    for start, problem in _IMPOSTORS.items():
+        if re.match(start, head):
+            return problem
+    return f"is neither a GGUF nor a safetensors file: it is damaged or of another kind. {DOWNLOAD_AGAIN}"
 
 
 def _open_parts(path: Path, paths: list[Path]) -> list[ModelFile]:
@@ -105,9 +79,10 @@ def _joined(path: Path, files: list[ModelFile]) -> ModelFile:
 
 
 def _whole_gguf(file: ModelFile) -> ModelFile:
-    path, count = file.path, file.metadata.get("split.count", 1)
+    path = file.path
+    count = file.metadata.get("split.count", 1)
     if isinstance(count, int) and count > 1:  # a merged file says 0
-        paths = _numbered_parts(path)
+        paths = file_names.numbered_parts(path)
         if len(paths) != count:
             raise ModelFileError(
                 path,
@@ -124,10 +99,10 @@ def _whole_gguf(file: ModelFile) -> ModelFile:
 
 
 def _whole_safetensors(file: ModelFile) -> ModelFile:
-    paths = _numbered_parts(file.path)
+    paths = file_names.numbered_parts(file.path)
     if not paths:
         return file
-    first = file.path.with_name(_NUMBERED.sub(r"\g<1>00000\3", file.path.name))  # a few publishers count from 0
+    first = file_names.numbered_part(file.path, 0)  # a few publishers count from 0
     return _joined(file.path, _open_parts(file.path, [first, *paths] if os.path.exists(first) else paths))
 
 
@@ -154,10 +129,10 @@ def _only_model(folder: Path) -> Path:
         paths = sorted(folder.iterdir())
     except OSError as error:
         raise ModelFileError(folder, f"cannot be listed: {error.strerror}. Check that you may read it.") from error
-    models = [path for path in paths if _INDEX.fullmatch(path.name)]
+    models = [path for path in paths if file_names.is_index(path)]
     if not models:  # the parts of a model count once
-        weights = [path for path in paths if path.suffix.lower() in CONTAINERS]
-        models = list({_NUMBERED.sub(r"\1\3", path.name): path for path in weights}.values())
+        weights = [path for path in paths if path.suffix.lower() in file_names.CONTAINERS]
+        models = list({file_names.numbered_part(path, 1): path for path in weights}.values())
     if not models:
         raise ModelFileError(
             folder, "is a folder with no GGUF or safetensors file in it. Choose the subfolder that holds the weights."

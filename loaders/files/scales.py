@@ -5,6 +5,7 @@ import logging
 import math
 import re
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,7 +22,8 @@ Parts = Mapping[str, Tensor | StoredTensor]  # a layer's weight and companions, 
 FORK_MARKER = "comfy.gguf.quant."
 # What may stand beside `<layer>.weight`, in ComfyUI's spelling.
 _OF_GROUPED_INTEGERS = ("weight_s_rel", "weight_s_channel", "weight_codebook")
-COMPANIONS = ("comfy_quant", "weight_scale", "weight_scale_2", "input_scale", "pre_quant_scale", *_OF_GROUPED_INTEGERS)
+INPUT_SCALES = ("input_scale", "pre_quant_scale")  # parameters that a layer has only if its file does
+COMPANIONS = ("comfy_quant", "weight_scale", "weight_scale_2", *INPUT_SCALES, *_OF_GROUPED_INTEGERS)
 RESPELLED = {"scale_weight": "weight_scale", "weight_scale_inv": "weight_scale", "scale_input": "input_scale"}
 
 _CODE_BITS = {"nvfp4": 4, "convrot_w4a4": 4, "asym_w4a8_int8": 4, "w6a8_int8": 6}
@@ -53,7 +55,8 @@ def markers(file: ModelFile, tensors: dict[str, StoredTensor]) -> dict[str, Mark
 
 def _declared(file: ModelFile, tensors: dict[str, StoredTensor]) -> dict[str, Marker]:
     strings = file.strings
-    table = _json(file, "_quantization_metadata", strings.get("_quantization_metadata", "{}")).get("layers", {})
+    declaration = _json(file.path, "_quantization_metadata", strings.get("_quantization_metadata", "{}"))
+    table = declaration.get("layers", {})
     if not isinstance(table, dict):
         raise damaged(file.path, "'_quantization_metadata' does not list layers")
     # A tool that adds or strips the tensors' prefix leaves the table as it was.
@@ -66,10 +69,10 @@ def _declared(file: ModelFile, tensors: dict[str, StoredTensor]) -> dict[str, Ma
         spellings = (weight.name.removesuffix(".weight"), layer, _MODEL_PREFIXES.sub("", layer))
         marker = next((table[key] for key in spellings if key in table), None)
         if text := strings.get(FORK_MARKER + weight.name):
-            marker = _from_fork(file, weight, _json(file, FORK_MARKER + weight.name, text))
+            marker = _from_fork(file, weight, _json(file.path, FORK_MARKER + weight.name, text))
         elif marker is None and (note := tensors.get(f"{layer}.comfy_quant")):
             data = note.decode(torch.uint8).numpy().tobytes()  # GGUF has no bytes
-            marker = _json(file, note.name, data.rstrip(b"\0"))
+            marker = _json(file.path, note.name, data.rstrip(b"\0"))
         if marker is not None:
             found[layer] = _in_comfyuis_words(file, weight, marker)
     return found
@@ -137,7 +140,8 @@ def _native_format(marker: Marker, parts: Parts) -> str | None:
         return None
     if declared not in _PRODUCTS:
         return declared
-    weight, scale = parts["weight"], parts["weight_scale"]
+    weight = parts["weight"]
+    scale = parts["weight_scale"]
     if not _is_real(scale) or "pre_quant_scale" in parts or "weight_scale_2" in parts:
         return None
     # Old files call E5M2 layers E4M3, and some hold FP8 as bytes.
@@ -171,7 +175,8 @@ def read(file: ModelFile, tensors: dict[str, StoredTensor], view: View = StoredT
 def _settle(file: ModelFile, weights: dict[str, Tensor], layer: str, marker: Marker) -> None:
     from comfy_nibble.ops.weights import marker_tensor  # late, as in StoredTensor.read
 
-    weight, scale_name = weights[f"{layer}.weight"], f"{layer}.weight_scale"
+    weight = weights[f"{layer}.weight"]
+    scale_name = f"{layer}.weight_scale"
     name = _native_format(marker, _parts(weights, layer))
     weights[f"{layer}.comfy_quant"] = marker_tensor(marker | {"format": name} if name else marker)
     if name is None:
@@ -192,7 +197,7 @@ def widen(file: ModelFile, weights: dict[str, Tensor], layer: str) -> None:
     parts = {leaf: weights.pop(f"{layer}.{leaf}") for leaf in COMPANIONS if f"{layer}.{leaf}" in weights}
     if "weight_scale" not in parts and not _has_codes({"weight": weight}):
         return  # the marker outlived a converter that applied the scale
-    tiles = _tiles(file, layer, marker_in(parts["comfy_quant"]), parts | {"weight": weight})
+    tiles = _tiles(file, layer, marker_in(parts["comfy_quant"], file.path), parts | {"weight": weight})
     factor = _values(parts["weight_scale"]).reshape([count for count, _ in tiles])
     for dim, (count, tile) in enumerate(tiles):
         if count > 1:
@@ -209,14 +214,16 @@ def widen_all(file: ModelFile, weights: dict[str, Tensor]) -> None:
 
 
 def _values(tensor: Tensor) -> Tensor:
-    from comfy_nibble.ops import reshaping  # late, as in StoredTensor.read
+    from comfy_nibble.ops.weights import decoded  # late, as in StoredTensor.read
 
-    return reshaping.dense(tensor).float()
+    return decoded(tensor).float()
 
 
 def _tiles(file: ModelFile, layer: str, marker: Marker, parts: Parts) -> list[tuple[int, int]]:
     """For each of the weight's dimensions, how many scales it has and how many weights each covers."""
-    weight, scale, smoothing = parts["weight"], parts.get("weight_scale"), parts.get("pre_quant_scale")
+    weight = parts["weight"]
+    scale = parts.get("weight_scale")
+    smoothing = parts.get("pre_quant_scale")
     is_product = marker.get("format") in _PRODUCTS and not marker.get("convrot") and "weight_scale_2" not in parts
     is_signed = _is_real(weight) or weight.dtype == torch.int8  # unsigned codes need an offset, or are packed
     fits_columns = smoothing is None or (math.prod(smoothing.shape),) == tuple(weight.shape[1:])
@@ -268,16 +275,24 @@ def weights_in(count: int, format_name: str) -> int:
     return count * 8 // _CODE_BITS.get(format_name, 8)
 
 
-def marker_in(tensor: Tensor) -> Marker:
-    marker: Marker = json.loads(tensor.numpy().tobytes())
-    return marker
+def companions_of(name: str, state_dict: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """What stands beside the tensor of this name, if it is a weight, by the ends of their names."""
+    layer, _, leaf = name.rpartition(".")
+    if leaf != "weight" or not layer:
+        return {}
+    return {end: state_dict[f"{layer}.{end}"] for end in COMPANIONS if f"{layer}.{end}" in state_dict}
 
 
-def _json(file: ModelFile, key: str, text: str | bytes) -> Marker:
+def marker_in(tensor: Tensor, path: Path = Path("The model")) -> Marker:
+    """The JSON in a `comfy_quant` tensor. `path` is the file that it came from."""
+    return _json(path, "comfy_quant", tensor.numpy().tobytes())
+
+
+def _json(path: Path, key: str, text: str | bytes) -> Marker:
     try:
         value = json.loads(text)
     except (ValueError, RecursionError):
         value = None
     if not isinstance(value, dict):
-        raise damaged(file.path, f"{key!r} is not a JSON object")
+        raise damaged(path, f"{key!r} is not a JSON object")
     return value

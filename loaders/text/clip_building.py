@@ -1,108 +1,85 @@
-"""Building a CLIP, from text encoder files or from a checkpoint."""
+"""What `Loading` needs besides to build a CLIP, from text encoder files or from a checkpoint."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
+import comfy.sd
 import torch
-from comfy.text_encoders.hidream import HiDreamTEModel
-from comfy.text_encoders.llama import Llama2_
 from torch import Tensor
 from torch.nn import Module
 
 from comfy_nibble.kernels.formats import FLOATS
-from comfy_nibble.loaders.building.lazy_decoding import Carrier
-from comfy_nibble.loaders.building.tracking import Tracking
+from comfy_nibble.loaders.building import lazy_decoding
+from comfy_nibble.loaders.building.loading import Loading
 from comfy_nibble.loaders.files.model_file import ModelFile
-from comfy_nibble.loaders.text import conventions, language_models, mistral, tokenizers
+from comfy_nibble.loaders.origin import Origin
+from comfy_nibble.loaders.text import conventions, tokenizers
+from comfy_nibble.loaders.text.language_models import TEXT, LanguageModelSupervisor
 from comfy_nibble.ops import arranged
+from comfy_nibble.ops.host import text_encoders
 from comfy_nibble.ops.modules import layers
 
 SPARE_ROWS = 1024  # vocabularies of one model differ by their padding and a few added tokens, never by more
+_UNREAD = r"logit_scale$"
 # Only CLIP-G's projection is always used. SD 2 stops at the layer before its last, which diffusers' files leave out.
-OPTIONAL = r"logit_scale$|^(?!clip_g\.).*text_projection\.weight$|^clip_h\..*\.layers\.23\."
-TOWERS = {"image": ("visual", "vision_model", "multi_modal_projector"), "audio": ("audio_model", "audio_projector")}
+_OPTIONAL = rf"{_UNREAD}|^(?!clip_g\.).*text_projection\.weight$|^clip_h\..*\.layers\.23\."
 
 
-def _fill(wrapper: Any, file: ModelFile) -> None:
-    """`wrapper` is ComfyUI's SDTokenizer. The whole JSON is written only if the encoder is saved."""
-    tokenizer = wrapper.tokenizer.tokenizer
-    wrapper.inv_vocab.update(enumerate(tokenizers.fill(tokenizer, file)))
-    wrapper.state_dict = functools.partial(tokenizers.saved, tokenizer)
+def options(loading: Loading) -> dict[str, Any]:
+    """For a text encoder's `model_options`."""
+    # A string equals no torch.device, so ComfyUI does not load the CLIP at once and fill absent parts with zeros.
+    found: dict[str, Any] = {"custom_operations": layers.TextOperations, "initial_device": "cpu"}
+    if any(file.container == "GGUF" for file in loading.files):
+        # Encoders compute in float32. Any other dtype would only round a GGUF's norms, and decode its blocks.
+        found["dtype"] = torch.float32
+    return found
 
 
-class TextLoading(Tracking):
-    _vocabulary_in: ModelFile | None = None  # if ComfyUI was given a tokenizer that is still empty
+def with_comfyuis_vocabulary_size(module: Module, key: str, tensor: Tensor) -> Tensor:
+    """ComfyUI has one size of vocabulary for each class. A table with a few rows more or fewer stays mapped."""
+    is_token_table = isinstance(module, layers.Embedding) and len(module.weight) > layers.POSITIONS
+    if not (is_token_table or key.endswith("lm_head.weight")):
+        return tensor
+    if tensor.ndim != 2 or tensor.dtype not in FLOATS.values():
+        return tensor
+    rows = len(module.get_parameter("weight"))
+    lacking = rows - len(tensor)
+    if not 0 < abs(lacking) <= SPARE_ROWS:
+        return tensor
+    table = conventions.as_blocks(lazy_decoding.unwrapped(tensor))
+    return arranged.of([table], arranged.Pad(lacking)) if lacking > 0 else table[:rows]
 
-    def text_options(self) -> dict[str, Any]:
-        """Encoders compute in float32. Any other dtype would only round a GGUF's norms, and decode its blocks."""
-        has_blocks = any(file.container == "GGUF" for file in self._files)
-        # A string equals no torch.device, so ComfyUI does not load the CLIP at once and fill absent parts with zeros.
-        options = self.options(text_encoder=True) | {"initial_device": "cpu"}
-        return options | ({"dtype": torch.float32} if has_blocks else {})
 
-    def tokenizer(self, file: ModelFile, key: str) -> Tensor:
-        if key == "tokenizer_json":
-            self._vocabulary_in = file
-        return tokenizers.rebuilt(file, key)
+def fill_tokenizer(clip: comfy.sd.CLIP, file: ModelFile) -> None:
+    """ComfyUI was given a `tokenizer_json` without its vocabulary. The whole JSON is written only if it is saved."""
+    tokenizer = text_encoders.json_tokenizer(clip)
+    tokens = tokenizers.fill(tokenizer, file)
+    text_encoders.set_vocabulary(clip, tokens, functools.partial(tokenizers.saved, tokenizer))
 
-    def offer(self, state_dict: dict[str, Tensor]) -> dict[str, Tensor]:
-        if any(name.endswith("tekken_model") for name in state_dict):
-            self.enter_context(mistral.converter_for_comfyui())
-        return super().offer(state_dict)
 
-    def adapted(self, module: Any, key: str, tensor: Tensor) -> Tensor:
-        """ComfyUI has one size of vocabulary for each class. A table with a few rows more or fewer stays mapped."""
-        is_table = isinstance(module, layers.Embedding) and len(module.weight) > layers.POSITIONS
-        if not (is_table or key.endswith("lm_head.weight")) or tensor.ndim != 2:
-            return tensor
-        rows, table = len(module.weight), tensor.content() if isinstance(tensor, Carrier) else tensor
-        if not 0 < abs(rows - len(table)) <= SPARE_ROWS or tensor.dtype not in FLOATS.values():
-            return tensor
-        table = conventions.as_blocks(table)
-        fitted: Tensor = table[:rows] if rows < len(table) else arranged.of([table], arranged.Pad(rows - len(table)))
-        return fitted
+def finish(loading: Loading, clip: comfy.sd.CLIP, clip_origin: Origin, about_towers: str = "") -> None:
+    """`about_towers` is added to the refusal of an image."""
+    for transformer in text_encoders.transformers(clip):
+        refusals = _remove_absent_parts(loading, transformer, about_towers)
+        text_encoders.supervise(transformer, LanguageModelSupervisor(refusals, loading.nan_guard))
+        loading.nan_guard.watch_outputs(transformer)
+        for stack in text_encoders.shortened_stacks(transformer):
+            loading.ledger.excuse_unplaced(stack)
+    loading.finish(clip.patcher, clip_origin, _UNREAD if text_encoders.uses_every_projection(clip) else _OPTIONAL)
 
-    def finish_clip(self, clip: Any, reload: Callable[..., Any], about_towers: str = "") -> None:
-        """`about_towers` is added to the refusal of an image."""
-        if self._vocabulary_in:
-            _fill(getattr(clip.tokenizer, clip.tokenizer.clip), self._vocabulary_in)
-        for wrapper in list(clip.cond_stage_model.modules()):
-            transformer = wrapper._modules.get("transformer")
-            if transformer is not None:
-                language_models.equip(transformer, self._remove_absent(transformer, about_towers), self.searcher())
-                self.watch(transformer)
-                self._forget_later_blocks(transformer)
-        projects_clip_l = isinstance(clip.cond_stage_model, HiDreamTEModel)
-        self.finish(clip.patcher, reload, r"logit_scale$" if projects_clip_l else OPTIONAL)
 
-    def _forget_later_blocks(self, transformer: Module) -> None:
-        """An encoder that reads a middle layer is built without the later blocks and the final norm."""
-        for model in transformer.modules():
-            if isinstance(model, Llama2_) and model.norm is None:
-                self._unplaced.pop(model.layers, None)
-
-    def _remove_absent(self, transformer: Any, about_towers: str) -> dict[str, str]:
-        """A file may leave out a whole part that prompts do not need. Returns what then has to be refused, and why."""
-        refusals, model = {}, getattr(transformer, "model", None)
-        for medium, names in TOWERS.items():
-            parts = [name for name in names if name in transformer._modules]
-            if not any(self.supplied_any(transformer._modules[name]) for name in parts):
-                for name in parts:
-                    setattr(transformer, name, None)
-                tower = "vision" if medium == "image" else medium
-                refusals[medium] = (
-                    f"{self.path} was loaded without its {tower} tower, so it cannot encode the {medium}. Download the "
-                    f"model's mmproj file into the same folder, or choose it as mmproj. {about_towers}".strip()
-                )
-        if model is None:
-            return refusals
-        if hasattr(model, "lm_head") and not self.supplied_any(model.lm_head):
-            del model.lm_head
-            refusals["text"] = f"{self.path} has no output layer (lm_head), so it cannot write text. Use a whole file."
-        if shared := getattr(getattr(model, "config", None), "num_kv_shared_layers", 0):
-            for attention in (layer.self_attn for layer in model.layers[-shared:]):  # they reuse earlier layers' keys
-                for name in ("k_proj", "v_proj", "k_norm"):
-                    if getattr(attention, name) is not None and not self.supplied_any(getattr(attention, name)):
-                        setattr(attention, name, None)
-        return refusals
+def _remove_absent_parts(loading: Loading, transformer: Module, about_towers: str) -> dict[str, str]:
+    """A file may leave out a whole part that prompts do not need. Returns what then has to be refused, and why."""
+    is_loaded = loading.ledger.supplied_any
+    refusals = {}
+    for medium in text_encoders.MEDIA:
+        if text_encoders.remove_unloaded_tower(transformer, medium, is_loaded):
+            tower = "vision" if medium == "image" else medium
+            refusals[medium] = (
+                f"{loading.path} was loaded without its {tower} tower, so it cannot encode the {medium}. Download the "
+                f"model's mmproj file into the same folder, or choose it as mmproj. {about_towers}".strip()
+            )
+    if text_encoders.remove_unloaded_output_layer(transformer, is_loaded):
+        refusals[TEXT] = f"{loading.path} has no output layer (lm_head), so it cannot write text. Use a whole file."
+    text_encoders.remove_unloaded_shared_keys(transformer, is_loaded)
+    return refusals

@@ -1,7 +1,6 @@
 """What llama.cpp's converter does to the values of each architecture, and how to undo it. Needs no ComfyUI."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,17 +8,17 @@ from torch import Tensor
 from comfy_nibble.kernels.formats import FLOATS
 from comfy_nibble.loaders.files.model_file import ModelFile
 from comfy_nibble.loaders.text.from_header import architecture, setting
-from comfy_nibble.ops import arranged, ggml, reshaping, weights
+from comfy_nibble.ops import arranged, ggml, weights
 from comfy_nibble.ops.arranged import Swap
 
 Undo = Callable[[ModelFile, Tensor], Tensor]
 
 
 def _dense(change: Callable[[Tensor], Tensor]) -> Undo:
-    return lambda file, tensor: change(reshaping.dense(tensor).float()).contiguous()
+    return lambda file, tensor: change(weights.decoded(tensor).float()).contiguous()
 
 
-def as_blocks(tensor: Tensor) -> Any:
+def as_blocks(tensor: Tensor) -> Tensor:
     return tensor if ggml.is_ggml(tensor) else weights.in_place(tensor, torch.float32)
 
 
@@ -28,7 +27,7 @@ def _swapped(tensor: Tensor, swap: Swap) -> Tensor:
     if swap.a == 1 or swap.b == 1:
         return tensor
     if tensor.ndim != 2 or tensor.dtype not in FLOATS.values():
-        return swap(reshaping.dense(tensor), swap.dim)
+        return swap(weights.decoded(tensor), swap.dim)
     matrix: Tensor = arranged.of([as_blocks(tensor)], swap)
     return matrix
 
@@ -48,7 +47,8 @@ def _value_heads(after_keys: bool = False, dim: int = 0) -> Undo:
     """llama.cpp deals Qwen3.5's value heads out to the key heads in turn, and transformers in runs."""
 
     def undo(file: ModelFile, tensor: Tensor) -> Tensor:
-        keys, values = setting(file, "ssm.group_count"), setting(file, "ssm.time_step_rank")
+        keys = setting(file, "ssm.group_count")
+        values = setting(file, "ssm.time_step_rank")
         start = 2 * keys * setting(file, "ssm.state_size") if after_keys else 0
         return _swapped(tensor, Swap(1, values // keys, keys, start, dim))
 
@@ -99,7 +99,7 @@ def _in_turn(pieces: list[Tensor]) -> Tensor:
     """Pieces [experts, rows, ...] become [experts, pieces * rows, ...], with one row of each in turn."""
     swap = Swap(1, len(pieces), pieces[0].shape[1])
     if pieces[0].ndim != 3:
-        return swap(torch.cat([reshaping.dense(piece) for piece in pieces], 1), 1)
+        return swap(torch.cat([weights.decoded(piece) for piece in pieces], 1), 1)
     bank: Tensor = arranged.of([as_blocks(piece) for piece in pieces], swap)
     return bank
 
@@ -107,10 +107,12 @@ def _in_turn(pieces: list[Tensor]) -> Tensor:
 def _end_to_end(pieces: list[Tensor]) -> Tensor:
     """The rows of one piece after another's. As the converter writes them, they already are one matrix."""
     blocks = [as_blocks(piece) for piece in pieces]
-    (data, starts), kind = arranged.bytes_of(blocks), ggml.packed(blocks[0]).format
+    data, starts = arranged.bytes_of(blocks)
+    kind = ggml.packed(blocks[0]).format
     alike = all((ggml.packed(piece).format, piece.shape) == (kind, blocks[0].shape) for piece in blocks)
-    if not alike or starts != [n * blocks[0].nbytes for n in range(len(blocks))]:
-        return reshaping.gathered([(piece, torch.arange(len(piece))) for piece in pieces])
+    adjacent = starts == [index * blocks[0].nbytes for index in range(len(blocks))]
+    if not (alike and adjacent):
+        return weights.gathered([(piece, torch.arange(len(piece))) for piece in pieces])
     matrix: Tensor = ggml.from_blocks(data, kind.name, (sum(map(len, pieces)), *pieces[0].shape[1:]))
     return matrix
 
@@ -118,6 +120,6 @@ def _end_to_end(pieces: list[Tensor]) -> Tensor:
 # How the pieces of a layer are joined, by the layer's name.
 JOINS: dict[str, Callable[[list[Tensor]], Tensor]] = {
     "qkv": _end_to_end,
-    "proj": lambda frames: torch.stack([reshaping.dense(frame) for frame in frames], 2),
+    "proj": lambda frames: torch.stack([weights.decoded(frame) for frame in frames], 2),
     "gate_up_proj": _in_turn,
 }

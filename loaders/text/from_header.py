@@ -112,7 +112,8 @@ def _separated(file: ModelFile, tensors: Tensors, names: Names) -> Tensors:
             queries = output.shape[-1] if output and output.shape else 0
             counts = {"attn_q": queries, "attn_k": (rows - queries) // 2, "attn_v": (rows - queries) // 2}
         elif layer == "attn_qkv_gate":
-            counts = {"attn_qkv": rows - (gates := setting(file, "ssm.inner_size")), "attn_gate": gates}
+            gates = setting(file, "ssm.inner_size")
+            counts = {"attn_qkv": rows - gates, "attn_gate": gates}
         else:
             counts = {"ssm_beta": rows // 2, "ssm_alpha": rows // 2}
         if min(counts.values()) <= 0 or sum(counts.values()) != rows:
@@ -127,7 +128,8 @@ def _separated(file: ModelFile, tensors: Tensors, names: Names) -> Tensors:
 
 def _with_feed_forward_in_order(tensors: Tensors) -> Tensors:
     """Early converters called a tower's widening layer `ffn_down`, and its narrowing layer `ffn_up`."""
-    down, norm = tensors.get("v.blk.0.ffn_down.weight"), tensors.get("v.blk.0.ln1.weight")
+    down = tensors.get("v.blk.0.ffn_down.weight")
+    norm = tensors.get("v.blk.0.ln1.weight")
     if not down or not norm or down.shape[:1] == (norm.numel,):
         return tensors
     other = {"ffn_up": "ffn_down", "ffn_down": "ffn_up"}
@@ -136,19 +138,39 @@ def _with_feed_forward_in_order(tensors: Tensors) -> Tensors:
 
 def _renamed(file: ModelFile, tensors: Tensors, names: Names) -> Tensors:
     # llama.cpp numbers these by the block that feeds them, and ComfyUI from 0.
-    mergers = sorted({int(n[0]) for name in tensors if "deepstack." in name and (n := _NUMBER.search(name))})
-    renamed, unknown = {}, []
+    mergers = sorted({_number_in(name) for name in tensors if "deepstack." in name})
+    renamed = {}
+    unknown = []
     for name, tensor in tensors.items():
-        key, number = _NUMBER.sub("{}", name), int(match[0]) if (match := _NUMBER.search(name)) else None
-        layer, _, leaf = key.rpartition(".")
-        if "{" in name or not (key in names or (layer in names and leaf in _LEAVES)):
+        template = None if "{" in name else _template_for(_NUMBER.sub("{}", name), names)
+        if template is None:
             unknown.append(name)
-        elif target := names.get(key, names.get(layer)):
-            if key not in names:
-                target = f"{target.removesuffix('.linear') if leaf in _CLAMPS else target}.{_LEAVES[leaf]}"
-            renamed[target.format(mergers.index(number) if "deepstack." in name else number)] = tensor  # type: ignore[arg-type]
+        elif template:
+            number = _number_in(name)
+            renamed[template.format(mergers.index(number) if "deepstack." in name else number)] = tensor
     if unknown:
         raise ModelFileError(
             file.path, f"has tensors that ComfyUI's encoder has no place for: {listed(unknown)}. {_USE_ANOTHER}"
         )
     return renamed
+
+
+def _number_in(name: str) -> int:
+    """Of the tensor's block, if it is in one."""
+    match = _NUMBER.search(name)
+    return int(match[0]) if match else 0
+
+
+def _template_for(key: str, names: Names) -> str | None:
+    """ComfyUI's name, with {} for the block's number. Empty if ComfyUI has no use for the tensor, None if unknown."""
+    if key in names:
+        return names[key] or ""
+    layer, _, leaf = key.rpartition(".")
+    if layer not in names or leaf not in _LEAVES:
+        return None
+    target = names[layer]
+    if not target:
+        return ""
+    if leaf in _CLAMPS:
+        target = target.removesuffix(".linear")
+    return f"{target}.{_LEAVES[leaf]}"

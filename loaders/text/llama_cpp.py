@@ -21,7 +21,7 @@ def read(file: ModelFile, tensors: Tensors, changes: dict[str, Undo], view: View
     """`tensors` already have ComfyUI's names."""
     state_dict = _joined(scales.read(file, tensors, _with_pieces_together(tensors, view)))
     for pattern, undo in changes.items():
-        state_dict |= {name: undo(file, state_dict[name]) for name in filter(re.compile(pattern).search, state_dict)}
+        state_dict |= {name: undo(file, tensor) for name, tensor in state_dict.items() if re.search(pattern, name)}
     return state_dict
 
 
@@ -38,7 +38,8 @@ def _with_pieces_together(tensors: Tensors, view: View) -> View:
     shared: dict[StoredTensor, Tensor] = {}
     for names in _pieces(tensors).values():
         pieces = sorted((tensors[name] for name in names), key=lambda piece: piece.offset)
-        first, size = pieces[0], pieces[-1].offset + pieces[-1].size - pieces[0].offset
+        first = pieces[0]
+        size = pieces[-1].offset + pieces[-1].size - first.offset
         near = size <= (1 + _MOST_BETWEEN) * sum(piece.size for piece in pieces)
         if near and all(piece.part is first.part and piece.offset % 16 == 0 for piece in pieces):
             whole = view(replace(first, size=size))
@@ -47,5 +48,7 @@ def _with_pieces_together(tensors: Tensors, view: View) -> View:
 
 
 def _joined(state_dict: dict[str, Tensor]) -> dict[str, Tensor]:
-    pieces = {whole: [state_dict.pop(name) for name in names] for whole, names in _pieces(state_dict).items()}
-    return state_dict | {name: conventions.JOINS[name.split(".")[-2]](parts) for name, parts in pieces.items()}
+    for whole, names in _pieces(state_dict).items():
+        join = conventions.JOINS[whole.split(".")[-2]]
+        state_dict[whole] = join([state_dict.pop(name) for name in names])
+    return state_dict

@@ -5,7 +5,7 @@ import contextlib
 import inspect
 import json
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +13,14 @@ from comfy_nibble.loaders.text.tokenizers import WORDS
 
 
 @contextlib.contextmanager
-def converter_for_comfyui() -> Iterator[None]:
-    """For a while, transformers' converter takes a vocabulary, as it used to, as well as a file."""
+def converter_for_comfyui(*state_dicts: Iterable[str]) -> Iterator[None]:
+    """While ComfyUI loads these, transformers' converter takes a vocabulary, as it used to, as well as a file.
+
+    ComfyUI imports the converter at each call, and neither library has a hook to give it another.
+    """
+    if not any(name.endswith("tekken_model") for names in state_dicts for name in names):
+        yield
+        return
     try:
         from transformers.integrations import mistral
     except ImportError:  # an early transformers, where ComfyUI looks elsewhere

@@ -10,18 +10,18 @@ import safetensors.torch
 from torch import Tensor
 
 from comfy_nibble.errors import ModelFileError
+from comfy_nibble.loaders import file_names, identity
 from comfy_nibble.loaders.building import diagnosis
 from comfy_nibble.loaders.files import kinds
 from comfy_nibble.loaders.files.model_file import DOWNLOAD_AGAIN, MappedFile, incomplete
-from comfy_nibble.loaders.files.opening import CONTAINERS, cache_key
 from comfy_nibble.units import as_size
 
 
 def readable(path: Path, scratch: Path) -> Path:
     """`path`, or for a PyTorch file a safetensors copy under `scratch`, which is made once."""
-    if path.suffix.lower() in CONTAINERS:
+    if path.suffix.lower() in file_names.CONTAINERS:
         return path
-    version = hashlib.sha256(repr((path, cache_key(path))).encode()).hexdigest()[:16]
+    version = hashlib.sha256(repr((path, identity.stamps(path))).encode()).hexdigest()[:16]
     copy = scratch / f"nibble-{version}" / f"{path.name}.safetensors"
     if not copy.exists():
         with diagnosis.explaining(path, kinds.TEXT_ENCODER):

@@ -3,7 +3,7 @@
 import base64
 import json
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
@@ -14,11 +14,11 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from torch import Tensor
 
 from comfy_nibble.errors import ModelFileError
-from comfy_nibble.loaders.files import open_model_file
 from comfy_nibble.loaders.files.gguf_file import Array
 from comfy_nibble.loaders.files.model_file import ModelFile, damaged, listed
+from comfy_nibble.loaders.files.opening import open_model_file
 from comfy_nibble.loaders.text.from_header import TOKENIZER_KEYS
-from comfy_nibble.ops import reshaping
+from comfy_nibble.ops import weights
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 _BPE_OPTIONS = ("unk_token", "byte_fallback", "fuse_unk", "ignore_merges")
@@ -50,6 +50,9 @@ def _value(file: ModelFile, name: str, default: Any = None) -> Any:
 
 # ---- SentencePiece's model is a protobuf message, and ComfyUI does not require protobuf.
 
+_END_OF_PIECE = struct.Struct("<BfBB")  # the score's tag, the score, the type's tag, the type
+_SPECIAL_TAGS = {46: "bos", 47: "eos", 48: "padding"}  # in the trainer's message
+
 
 def _varint(number: int) -> bytes:
     return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + _varint(number >> 7)
@@ -61,34 +64,55 @@ def _field(tag: int, value: int | bytes) -> bytes:
     return _varint(tag << 3 | 2) + _varint(len(value)) + value
 
 
+def _head_of_piece(text_bytes: int) -> bytes:
+    """All that comes before the text: the piece's tag and length, then the text's."""
+    inner = b"\n" + _varint(text_bytes)
+    return b"\n" + _varint(len(inner) + text_bytes + _END_OF_PIECE.size) + inner
+
+
 def _pieces(tokens: list[str], scores: list[float], types: list[int]) -> bytes:
     """Field 1, repeated: {1: text, 2: score, 3: type}."""
-    texts, ending = [token.encode() for token in tokens], struct.Struct("<BfBB").pack
-    heads = {size: b"\n" + _varint(size) for size in set(map(len, texts))}
-    heads = {size: b"\n" + _varint(len(head) + size + 7) + head for size, head in heads.items()}
+    texts = [token.encode() for token in tokens]
+    heads = {size: _head_of_piece(size) for size in set(map(len, texts))}  # there are 250,000 pieces
+    ending = _END_OF_PIECE.pack
     rows = zip(texts, scores, types, strict=True)
     return b"".join([heads[len(text)] + text + ending(0x15, score, 0x18, kind) for text, score, kind in rows])
 
 
+def _restore_user_defined(scores: list[float], types: list[int]) -> None:
+    """The converter knows user-defined pieces only if tokenizer_config.json lists them.
+
+    They score 0, and of the merges, which score 0, -1, -2 and so on, only the first does.
+    """
+    if -1 not in scores:
+        return
+    first_merge = scores.index(-1) - 1
+    for number, score in enumerate(scores):
+        if score == 0 and number != first_merge and types[number] == NORMAL:
+            types[number] = USER_DEFINED
+
+
+def _restore_markers(tokens: list[str], types: list[int], named: Collection[int]) -> None:
+    """The converter puts spaces in these, and makes <start_of_turn> a piece that text could not produce."""
+    for number, kind in enumerate(types):
+        if kind in (CONTROL, USER_DEFINED):
+            tokens[number] = tokens[number].replace(" ", "▁")
+            if number not in named and tokens[number] not in ("<eos>", "</s>"):
+                types[number] = USER_DEFINED
+
+
 def sentencepiece(file: ModelFile) -> bytes:
     unigram = _value(file, "model") == "t5"
-    tokens, scores, types = (_value(file, name) for name in ("tokens", "scores", "token_type"))
-    tags = {46: "bos", 47: "eos", 48: "padding"}
-    named = {tag: n for tag, name in tags.items() if 0 <= (n := _value(file, f"{name}_token_id", -1)) < len(tokens)}
+    tokens = _value(file, "tokens")
+    scores = _value(file, "scores")
+    types = _value(file, "token_type")
+    numbers = {tag: _value(file, f"{name}_token_id", -1) for tag, name in _SPECIAL_TAGS.items()}
+    named = {tag: number for tag, number in numbers.items() if 0 <= number < len(tokens)}
     unknown = tokens.index("<unk>") if "<unk>" in tokens else types.index(UNKNOWN)
-    if not unigram and -1 in scores:
-        # The converter knows user-defined pieces only if tokenizer_config.json lists them. They score 0, and of the
-        # merges, which score 0, -1, -2 and so on, only the first does.
-        for number in {n for n, score in enumerate(scores) if score == 0} - {scores.index(-1) - 1}:
-            types[number] = USER_DEFINED if types[number] == NORMAL else types[number]
-    for number in [n for n, kind in enumerate(types) if kind != NORMAL]:
-        if types[number] == UNKNOWN:  # there may be only one
-            types[number] = UNUSED
-        elif not unigram and types[number] in (CONTROL, USER_DEFINED):
-            # The converter puts spaces in these, and makes <start_of_turn> a piece that text could not produce.
-            tokens[number] = tokens[number].replace(" ", "▁")
-            special = number in named.values() or tokens[number] in ("<eos>", "</s>")
-            types[number] = CONTROL if special and types[number] == CONTROL else USER_DEFINED
+    if not unigram:
+        _restore_user_defined(scores, types)
+        _restore_markers(tokens, types, named.values())
+    types = [UNUSED if kind == UNKNOWN else kind for kind in types]  # there may be only one
     types[unknown] = UNKNOWN
     trainer = _field(3, 1 if unigram else 2) + _field(35, BYTE in types)
     trainer += b"".join(_field(tag, tokens[number].encode()) for tag, number in named.items())
@@ -110,7 +134,8 @@ def _byte_of_letter() -> dict[int, int]:
 
 
 def tekken(file: ModelFile) -> bytes:
-    tokens, letters = _value(file, "tokens"), _byte_of_letter()
+    tokens = _value(file, "tokens")
+    letters = _byte_of_letter()
     specials = len(list(takewhile(lambda kind: kind != NORMAL, _value(file, "token_type"))))
     words = (base64.b64encode(token.translate(letters).encode("latin-1")).decode() for token in tokens[specials:])
     config = {"pattern": WORDS["tekken"], "default_vocab_size": len(tokens), "default_num_special_tokens": specials}
@@ -141,7 +166,8 @@ def gpt_4o(file: ModelFile) -> bytes:
     tokenizer = Tokenizer(models.BPE(ignore_merges=True))
     words = pre_tokenizers.Split(Regex(WORDS["gpt-4o"]), "isolated")
     letters = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Sequence([words, letters]), decoders.ByteLevel()
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([words, letters])
+    tokenizer.decoder = decoders.ByteLevel()
     return _serialized(tokenizer)
 
 
@@ -226,7 +252,7 @@ def as_bytes(state_dict: dict[str, Tensor]) -> dict[str, Tensor]:
     """GGUF has no unsigned bytes, so converters store a tokenizer as int8 or as floats."""
 
     def converted(tensor: Tensor) -> Tensor:
-        exact = tensor.view(torch.uint8).clone() if tensor.itemsize == 1 else reshaping.dense(tensor).round()
+        exact = tensor.view(torch.uint8).clone() if tensor.itemsize == 1 else weights.decoded(tensor).round()
         return exact.to(torch.uint8).flatten()
 
     return state_dict | {

@@ -8,8 +8,8 @@ from pathlib import Path
 from torch import Tensor
 
 from comfy_nibble.errors import ModelFileError
-from comfy_nibble.loaders.files import open_model_file
 from comfy_nibble.loaders.files.model_file import MappedFile, ModelFile, View, listed
+from comfy_nibble.loaders.files.opening import open_model_file
 from comfy_nibble.loaders.text import conventions, from_header, llama_cpp, names
 from comfy_nibble.loaders.text.from_header import architecture
 
@@ -71,13 +71,19 @@ def candidates(folder: Path) -> list[Path]:
 
 def beside(encoder: ModelFile, folder: Path) -> tuple[ModelFile | None, list[ModelFileError]]:
     """The one tower in `folder` that fits, and why some could not be opened."""
-    matches, faults = [], []
     has_its_own = any("visual." in name or "vision_model." in name for name in encoder.tensors)
-    for path in candidates(folder) if _projectors(encoder) and not has_its_own else ():
+    if has_its_own or not _projectors(encoder):
+        return None, []
+    matches = []
+    faults = []
+    for path in candidates(folder):
         try:
-            matches += [tower] if fits(tower := open_model_file(path), encoder) else []
+            tower = open_model_file(path)
         except ModelFileError as error:
             faults.append(error)
+            continue
+        if fits(tower, encoder):
+            matches.append(tower)
     if len(matches) > 1:
         raise ModelFileError(
             encoder.path,

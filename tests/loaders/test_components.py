@@ -17,7 +17,7 @@ from comfy.t2i_adapter.adapter import Adapter_light
 from comfy_extras import nodes_model_merging
 
 from comfy_nibble.errors import NibbleError
-from comfy_nibble.loaders.building.tracking import Tracking
+from comfy_nibble.loaders.building.loading import Loading
 from comfy_nibble.loaders.checkpoint import load_checkpoint
 from comfy_nibble.loaders.controlnet import load_controlnet
 from comfy_nibble.loaders.files import open_model_file
@@ -25,7 +25,7 @@ from comfy_nibble.loaders.model import load_model
 from comfy_nibble.loaders.vae import load_vae
 from comfy_nibble.nodes import component_loaders
 from comfy_nibble.ops import ggml
-from comfy_nibble.ops.modules.packed_layer import stored_layers
+from comfy_nibble.ops.modules.packed_layer import packed_layers
 from comfy_nibble.quantize import from_model
 from comfy_nibble.tests.support import fake_gpu, gguf_files, host_models, tiny_models
 from comfy_nibble.tests.support.host_models import assert_differ, assert_same, lora, noise
@@ -108,7 +108,8 @@ def test_a_checkpoint_runs_with_and_without_a_lora(tmp_path, mode, suffix):
         parts = load_checkpoint(path, "exact")
         for found, expected in zip(run(*parts) + run(*with_lora(*parts)), plain + patched, strict=True):
             assert_same(found, expected, 1e-4 if suffix == "gguf" else 0.01)  # FP8 convolutions become bfloat16
-    assert stored_layers(parts[0].model) and stored_layers(parts[1].patcher.model)
+    assert packed_layers(parts[0].model)
+    assert packed_layers(parts[1].patcher.model)
 
 
 def test_a_checkpoint_is_saved_and_copied(tmp_path):
@@ -131,7 +132,7 @@ def test_a_checkpoint_is_saved_and_copied(tmp_path):
 def test_the_checkpoint_node_quantizes_on_load(models):
     safetensors.torch.save_file(tensors := pipeline(), models / "all.safetensors")
     parts = component_loaders.LoadCheckpoint.execute("all.safetensors", "Q8_0").args
-    assert "Q8_0" in {ggml.packed(layer.weight).format.name for layer in stored_layers(parts[0].model).values()}
+    assert "Q8_0" in {ggml.packed(layer.weight).format.name for layer in packed_layers(parts[0].model).values()}
     for found, expected in zip(run(*parts), run(*by_comfyui(tensors)), strict=True):
         assert_same(found, expected, 0.03)
 
@@ -179,8 +180,10 @@ def test_flags_beside_the_model_are_kept(tmp_path, prefix):
     (model, clip, vae), alone = load_checkpoint(path), load_model(path)
     path.unlink()
     for sampling in (model.model.model_sampling, alone.model.model_sampling):
-        assert isinstance(sampling, comfy.model_sampling.V_PREDICTION) and sampling.zsnr
-    assert clip is None and vae.first_stage_model is None
+        assert isinstance(sampling, comfy.model_sampling.V_PREDICTION)
+        assert sampling.zsnr
+    assert clip is None
+    assert vae.first_stage_model is None
 
 
 def test_a_saved_model_keeps_the_flags_of_its_file(tmp_path):
@@ -189,7 +192,8 @@ def test_a_saved_model_keeps_the_flags_of_its_file(tmp_path):
     model = load_model(path := hollow_sdxl(tmp_path / "playground.safetensors", flags))
     shapes = {weight.name: weight.shape for weight in from_model.for_saving(model).weights}
     path.unlink()
-    assert isinstance(model.model.model_sampling, comfy.model_sampling.EDM) and flags.items() <= shapes.items()
+    assert isinstance(model.model.model_sampling, comfy.model_sampling.EDM)
+    assert flags.items() <= shapes.items()
 
 
 @pytest.mark.parametrize("lost", ["x_block.mlp.fc2.weight", "layers.3.mlp.fc1.weight", "taesd_decoder.3.conv.0.weight"])
@@ -219,7 +223,7 @@ def test_a_layer_that_comfyui_builds_lazily_gets_its_scale_and_its_shape(tmp_pat
     """Many VAEs have such Linears."""
     values = write(path := tmp_path / "a.safetensors", {"0.weight": noise(8, 4, 1, 1)})
     file = open_model_file(path)
-    with fake_gpu.MODES[mode](0), Tracking(file) as loading:
+    with fake_gpu.MODES[mode](0), Loading([file]) as loading:
         model = torch.nn.Sequential(comfy.ops.disable_weight_init.Linear(4, 8, bias=False))
         model.load_state_dict(loading.offer(loading.read(file, file.tensors)), strict=False)
     torch.testing.assert_close(model[0].weight.float(), values["0.weight"].view(8, 4), rtol=2**-8, atol=0)
@@ -345,7 +349,8 @@ def test_adapters_and_control_loras_get_plain_tensors(tmp_path):
     assert all(found[key].equal(value) for key, value in values.items())
     values = write(tmp_path / "lora.gguf", {"lora_controlnet": torch.zeros(1), "time_embed.0.up": noise(64, 32)})
     found = load_controlnet(tmp_path / "lora.gguf").control_weights["time_embed.0.up"]
-    assert type(found) is torch.Tensor and found.equal(values["time_embed.0.up"])
+    assert type(found) is torch.Tensor
+    assert found.equal(values["time_embed.0.up"])
 
 
 @pytest.mark.parametrize(

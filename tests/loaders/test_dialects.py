@@ -12,10 +12,10 @@ from comfy_kitchen.tensor import QuantizedTensor
 
 from comfy_nibble.errors import ModelFileError
 from comfy_nibble.loaders.building import diffusion
-from comfy_nibble.loaders.files import dialects, open_model_file
+from comfy_nibble.loaders.files import dialects, open_model_file, scales
 from comfy_nibble.loaders.model import load_model
-from comfy_nibble.ops import ggml, reshaping
-from comfy_nibble.ops.weights import marker_tensor
+from comfy_nibble.ops import ggml
+from comfy_nibble.ops.weights import decoded, marker_tensor, shape_fits
 from comfy_nibble.tests.support import gguf_files, tiny_models
 from comfy_nibble.tests.support.host_models import as_in_a_node, noise  # noqa: F401
 from comfy_nibble.tests.support.raw_gguf import Entry, RawGguf, string
@@ -44,7 +44,7 @@ def assert_holds(model, expected):
     found = model.model.diffusion_model.state_dict()
     assert found.keys() == expected.keys()
     for name, tensor in found.items():
-        assert reshaping.dense(tensor).float().equal(expected[name]), name
+        assert decoded(tensor).float().equal(expected[name]), name
 
 
 def filled(module):
@@ -117,7 +117,7 @@ def test_every_tensor_in_one_type_with_orig_shape_where_rows_do_not_fit(tmp_path
     ],
 )
 def test_a_shape_fits_only_if_the_order_of_values_is_the_same(found, expected, fits):
-    assert reshaping.fits(found, expected) == fits
+    assert shape_fits(found, expected) == fits
 
 
 def test_a_folded_kernel_with_three_outputs_is_unfolded_for_detection(tmp_path):
@@ -220,7 +220,7 @@ def test_diffusers_names_keep_their_blocks(tmp_path, family):
     found, expected = diffusion.weights(open_model_file(path)), comfy.model_detection.convert_diffusers_mmdit(dense)
     assert found.keys() == expected.keys()
     for name, tensor in found.items():
-        assert reshaping.dense(tensor).float().flatten().equal(expected[name].flatten()), name
+        assert decoded(tensor).float().flatten().equal(expected[name].flatten()), name
         assert ggml.is_ggml(tensor) or tensor.ndim != 2 or tensor.shape[1] % 32, name
     if family in tiny_models.SMALL:  # ComfyUI builds the others at their full width only
         assert_draws_as(path, expected, family)
@@ -424,4 +424,12 @@ def test_a_diffusers_unet_keeps_its_fp8_scales(tmp_path):
     }
     safetensors.torch.save_file(tensors, path)
     found = diffusion.weights(open_model_file(path))
-    assert found.keys() == {"conv_in.weight", f"{layer}.weight"} and (found[f"{layer}.weight"] == 1.5).all()
+    assert found.keys() == {"conv_in.weight", f"{layer}.weight"}
+    assert (found[f"{layer}.weight"] == 1.5).all()
+
+
+@pytest.mark.parametrize("text", [b"{", b"[]", b"\xff\xfe\xfd", b"[" * 200_000], ids=["cut", "list", "bytes", "nested"])
+def test_a_marker_that_is_no_json_object_is_the_files_fault(tmp_path, text):
+    marker = torch.frombuffer(bytearray(text), dtype=torch.uint8)
+    with pytest.raises(ModelFileError, match="^a.safetensors is damaged: 'comfy_quant' is not a JSON object"):
+        scales.marker_in(marker, tmp_path / "a.safetensors")

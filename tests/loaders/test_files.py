@@ -18,7 +18,7 @@ import torch
 from comfy_nibble.errors import ModelFileError
 from comfy_nibble.loaders import inspection
 from comfy_nibble.loaders.files import damage, gguf_file, model_file, open_model_file
-from comfy_nibble.loaders.files.opening import fingerprint
+from comfy_nibble.loaders.identity import Identity
 from comfy_nibble.ops import ggml  # noqa: F401  # or the first read imports it, inside what a test measures
 from comfy_nibble.tests.support import gguf_files, libggml
 from comfy_nibble.tests.support.raw_gguf import ARRAY, STRING, Entry, RawGguf, text
@@ -139,7 +139,8 @@ def test_unaligned_safetensors_data_is_copied_to_aligned_memory(tmp_path):
     header = json.dumps({"w": {"dtype": "F32", "shape": [2], "data_offsets": [0, 8]}}).encode().ljust(101)
     (path := tmp_path / "a.safetensors").write_bytes(struct.pack("<Q", 101) + header + struct.pack("<2f", 1, 2))
     tensor = open_model_file(path).state_dict()["w"]
-    assert tensor.tolist() == [1, 2] and tensor.data_ptr() % 4 == 0
+    assert tensor.tolist() == [1, 2]
+    assert tensor.data_ptr() % 4 == 0
 
 
 @pytest.mark.parametrize(
@@ -196,9 +197,9 @@ def test_sharded_safetensors_open_by_folder_index_or_any_shard(tmp_path, index):
     shards = write_shards(tmp_path, index)
     for path in [tmp_path, *tmp_path.iterdir()]:
         torch.testing.assert_close(decoded(open_model_file(path)), WEIGHTS)
-    before = fingerprint(shards[0])
+    before = Identity.of(shards[0])
     shards[1].unlink()
-    assert fingerprint(shards[0]) != before
+    assert not before.is_current()
     for path in (tmp_path, shards[0]):
         with pytest.raises(ModelFileError, match=f"2 parts.*missing '{shards[1].name}'"):
             open_model_file(path)
@@ -255,7 +256,8 @@ def test_the_file_closes_with_its_last_tensor(tmp_path):
         mapping, descriptor = weakref.ref(file.parts[0].data), file.parts[0]._file.fileno()
         weight = file.state_dict()["a.weight"]
         del file
-        assert weight.dequantize().equal(expected["a.weight"]) and mapping() is not None
+        assert weight.dequantize().equal(expected["a.weight"])
+        assert mapping() is not None
         del weight
         assert mapping() is None
         with pytest.raises(OSError):
@@ -269,7 +271,7 @@ def test_the_file_closes_with_its_last_tensor(tmp_path):
 def test_only_a_change_to_the_mapped_bytes_is_an_error(tmp_path, change):
     expected = gguf_files.write(path := tmp_path / "a.gguf", WEIGHTS)
     os.utime(path, (1, 1))
-    file, before = open_model_file(path), fingerprint(path)
+    file, before = open_model_file(path), Identity.of(path)
     bias, check = file.tensors["a.bias"].read(), file.parts[0].require_unchanged
     del file
     check()
@@ -284,7 +286,7 @@ def test_only_a_change_to_the_mapped_bytes_is_an_error(tmp_path, change):
         target.write_bytes(bytes(target.stat().st_size if change == "overwritten" else 0))
         with pytest.raises(ModelFileError, match="^a.gguf changed on disk"):
             check()
-    assert fingerprint(path) != before
+    assert not before.is_current()
 
 
 def padded(rows, columns):

@@ -5,6 +5,7 @@ import json
 import os
 import time
 
+import comfy.memory_management
 import comfy.model_management as host
 import comfy.ops
 import comfy.sd
@@ -18,15 +19,17 @@ from comfy.cli_args import PerformanceFeature, args
 import comfy_nibble
 from comfy_nibble.errors import ModelFileError, NibbleError
 from comfy_nibble.kernels import routes
-from comfy_nibble.loaders.building.lazy_decoding import Carrier, carried
+from comfy_nibble.loaders.building.lazy_decoding import LazilyDecoded
 from comfy_nibble.loaders.building.loading import Loading
 from comfy_nibble.loaders.files import open_model_file
 from comfy_nibble.loaders.model import load_model
+from comfy_nibble.loaders.origin import Loader
+from comfy_nibble.loaders.text import clip_building
 from comfy_nibble.nodes.loaders import LoadModel
 from comfy_nibble.ops import ggml, weights
 from comfy_nibble.ops.host import contract
 from comfy_nibble.ops.modules import layers
-from comfy_nibble.ops.modules.packed_layer import stored_layers
+from comfy_nibble.ops.modules.packed_layer import packed_layers
 from comfy_nibble.tests.support import fake_gpu, gguf_files, host_models, tiny_models
 from comfy_nibble.tests.support.host_models import (
     MLP,
@@ -58,7 +61,7 @@ def test_every_tensor_may_be_quantized(tmp_path, mode):
     expected = run(tiny_models.load_dense(values))
     with fake_gpu.MODES[mode](path.stat().st_size):
         model = load_model(path, "exact")
-        assert not any(isinstance(tensor, Carrier) for tensor in model.model.parameters())
+        assert not any(isinstance(tensor, LazilyDecoded) for tensor in model.model.parameters())
         assert ggml.is_ggml(model.model.diffusion_model.patch_embedding.weight)
         assert_same(run(model), expected)
 
@@ -69,7 +72,9 @@ def test_plain_numbers_stay_in_the_file(tmp_path, dtype):
     safetensors.torch.save_file({f"model.diffusion_model.{key}": value for key, value in tensors.items()}, path)
     model = load_model(path)
     weight = model.get_model_object(QKV).weight
-    assert weights.file_of(weight) and weights.numbers(weight).dtype == dtype and weight.dtype == torch.float32
+    assert weights.file_of(weight)
+    assert weights.numbers(weight).dtype == dtype
+    assert weight.dtype == torch.float32
     dense = tiny_models.load_dense({key: value.float() for key, value in tensors.items()})
     assert_same(sample(patched(model, PLAIN)), sample(patched(dense, PLAIN)))
 
@@ -92,7 +97,8 @@ def test_a_large_file_is_mapped_and_not_read(tmp_path):
     before = psutil.Process().memory_info().rss
     model = load_model(path)
     host.load_models_gpu([model])
-    assert model.model_size() > 1 << 31 and psutil.Process().memory_info().rss - before < 0.05 * end
+    assert model.model_size() > 1 << 31
+    assert psutil.Process().memory_info().rss - before < 0.05 * end
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn, "Q4_0"], ids=str)
@@ -154,7 +160,7 @@ def test_unscaled_fp8_uses_the_fp8_matmul_when_comfyui_is_told_to(tmp_path, monk
 
 def test_fast_reaches_the_quantized_layers_only(flux):
     for compute in ("exact", "fast"):
-        for name, layer in stored_layers(load_model(flux.path, compute).model).items():
+        for name, layer in packed_layers(load_model(flux.path, compute).model).items():
             assert layer.fast == (compute == "fast" and not name.endswith("img_mlp.2"))
     with pytest.raises(NibbleError, match="auto, exact, fast"):
         load_model(flux.path, "quick")
@@ -203,20 +209,23 @@ def test_a_format_that_comfyui_lacks_is_named(tmp_path):
 
 def test_a_layer_that_a_model_builds_without_our_operations_gets_plain_values(flux):
     weight, values = packed(64, 64)
-    with fake_gpu.device(dynamic=True), Loading(open_model_file(flux.path)) as loading:
+    with fake_gpu.device(dynamic=True), Loading([open_model_file(flux.path)]) as loading:
         model = torch.nn.Sequential(comfy.ops.disable_weight_init.Linear(64, 64, bias=False))
-        model.load_state_dict(carried({"0.weight": weight}), assign=True)
-    loading.require_complete(model)
-    assert type(model[0].weight) is torch.nn.Parameter and torch.equal(model[0].weight, values)
+        model.load_state_dict(loading.offer({"0.weight": weight}), assign=True)
+    loading.ledger.require_complete(model)
+    assert type(model[0].weight) is torch.nn.Parameter
+    assert torch.equal(model[0].weight, values)
 
 
-def test_a_carrier_stays_packed_when_split_and_keeps_what_is_written_to_it():
+def test_a_lazily_decoded_tensor_stays_packed_when_split_and_keeps_what_is_written_to_it():
     weight, values = packed(8, 32)
-    carrier = Carrier.of(weight)
-    assert ggml.is_ggml(carrier[2:5].content()) and torch.equal(carrier[2:5].dequantize(), values[2:5])
-    assert torch.equal(carrier.std(), values.std()) and ggml.is_ggml(carrier.content())
-    carrier[:] = values.flip(0)
-    assert torch.equal(carrier.content(), values.flip(0))
+    lazy = LazilyDecoded.of(weight)
+    assert ggml.is_ggml(lazy[2:5].content())
+    assert torch.equal(lazy[2:5].dequantize(), values[2:5])
+    assert torch.equal(lazy.std(), values.std())
+    assert ggml.is_ggml(lazy.content())
+    lazy[:] = values.flip(0)
+    assert torch.equal(lazy.content(), values.flip(0))
 
 
 @pytest.mark.parametrize("width", [64, 48, 8])
@@ -226,7 +235,8 @@ def test_an_embedding_decodes_only_the_rows_asked_for(monkeypatch, width):
     layer.load_state_dict({"weight": weight})
     sizes, decode = [], routes.decode
     monkeypatch.setattr(routes, "decode", lambda rows, dtype: sizes.append(rows.blocks.numel()) or decode(rows, dtype))
-    assert torch.equal(layer(ids), values[ids]) and sum(sizes) <= 6 * 3 * 34
+    assert torch.equal(layer(ids), values[ids])
+    assert sum(sizes) <= 6 * 3 * 34
     assert torch.equal(layer(ids, out_dtype=torch.float16), values[ids].half())
 
 
@@ -279,12 +289,12 @@ def test_loras_on_a_text_encoders_tables_are_exact(tmp_path, mode):
     expected = list(encodings(comfy.sd.load_text_encoder_state_dicts([values], model_options=CLIP_OPTIONS)))
     with fake_gpu.MODES[mode](tmp_path.joinpath("clip.gguf").stat().st_size):
         file = open_model_file(tmp_path / "clip.gguf")
-        with Loading(file, "exact") as loading:
-            options = CLIP_OPTIONS | loading.options(text_encoder=True)
+        with Loading([file], "exact") as loading:
+            options = CLIP_OPTIONS | clip_building.options(loading)
             clip = comfy.sd.load_text_encoder_state_dicts(
-                [carried(file.state_dict(loading.view))], model_options=options
+                [loading.offer(file.state_dict(loading.view))], model_options=options
             )
-        loading.finish(clip.patcher, pytest.fail)
+        loading.finish(clip.patcher, loading.origin(Loader.COMPONENT, pytest.fail))
         for i, found in enumerate(encodings(clip)):
             assert_same(found, expected[i])
             assert_differ(found, expected[i - 1])
@@ -309,7 +319,8 @@ def test_the_node_notices_a_copy_that_keeps_the_size_and_the_date(tmp_path, monk
     (path := tmp_path / "a.gguf").write_bytes(b"first")
     os.utime(path, (1, 1))
     before = LoadModel.fingerprint_inputs(model_name="a.gguf")
-    assert path.read_bytes() and LoadModel.fingerprint_inputs(model_name="a.gguf") == before
+    assert path.read_bytes()
+    assert LoadModel.fingerprint_inputs(model_name="a.gguf") == before
     time.sleep(0.02)  # a tick of the file system's clock
     path.write_bytes(b"other")
     os.utime(path, (1, 1))
@@ -318,6 +329,6 @@ def test_the_node_notices_a_copy_that_keeps_the_size_and_the_date(tmp_path, monk
 
 def test_a_host_that_lacks_a_hook_is_told_which_version_it_needs(monkeypatch):
     contract.require_host()
-    monkeypatch.delattr(comfy.ops, "mixed_precision_ops")
-    with pytest.raises(NibbleError, match=r"needs ComfyUI 0\.30\.0 or later.*comfy\.ops\.mixed_precision_ops"):
+    monkeypatch.delattr(comfy.memory_management, "TensorFileSlice")
+    with pytest.raises(NibbleError, match=r"needs ComfyUI 0\.30\.0 or later.*TensorFileSlice"):
         comfy_nibble.comfy_entrypoint()

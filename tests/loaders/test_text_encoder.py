@@ -23,7 +23,7 @@ from comfy_nibble.loaders.text import mistral, towers
 from comfy_nibble.loaders.text.encoder import load_text_encoder
 from comfy_nibble.nodes.component_loaders import LoadTextEncoder
 from comfy_nibble.ops import ggml, weights
-from comfy_nibble.ops.modules.packed_layer import stored_layers
+from comfy_nibble.ops.modules.packed_layer import packed_layers
 from comfy_nibble.tests.support import fake_gpu, gguf_files, host_models, text_models, tiny_models
 from comfy_nibble.tests.support.host_models import assert_differ, assert_same, lora, named, noise
 from comfy_nibble.tests.support.raw_gguf import RawGguf, string
@@ -104,7 +104,7 @@ def test_experts_that_are_stored_in_pieces_run_in_every_memory_mode(mode):
 )
 def test_streaming_reads_permuted_and_joined_layers_from_the_file(name, layer, count):
     with fake_gpu.MODES["streamed"](path(name).stat().st_size):
-        layers = stored_layers(load(name).patcher.model)
+        layers = packed_layers(load(name).patcher.model)
         found = [module.weight._qdata for key, module in layers.items() if key.endswith(layer)]
         for blocks in found:
             assert blocks.untyped_storage()._comfy_tensor_file_slice.size == blocks.nbytes
@@ -144,7 +144,8 @@ def test_a_second_copy_is_the_same_encoder(how):
     copy = clip.clone()
     copy.patcher = host_models.DEEP_CLONES[how](clip.patcher)
     copy.cond_stage_model = copy.patcher.model
-    assert copy.patcher.model is not clip.patcher.model and transformer(copy).visual is not None
+    assert copy.patcher.model is not clip.patcher.model
+    assert transformer(copy).visual is not None
     assert_same(outputs(copy), outputs(clip))
 
 
@@ -192,10 +193,8 @@ def test_ltx2_takes_its_projection_from_a_checkpoint_in_either_place(tmp_path):
     clip = load_text_encoder([tmp_path / "ltx.safetensors", path("gemma3")], "ltxv", model_options=options("gemma3"))
     (tmp_path / "ltx.safetensors").unlink()
     assert weights.file_of(clip.cond_stage_model.text_embedding_projection.weight)
-    assert (
-        clip.tokenize(PROMPT)["gemma3_12b"] == load("gemma3").tokenize(PROMPT)
-        and transformer(clip).vision_model is not None
-    )
+    assert clip.tokenize(PROMPT)["gemma3_12b"] == load("gemma3").tokenize(PROMPT)
+    assert transformer(clip).vision_model is not None
 
 
 def test_ltx2_takes_the_connectors_from_its_second_file(tmp_path):
@@ -208,7 +207,8 @@ def test_ltx2_takes_the_connectors_from_its_second_file(tmp_path):
     (tmp_path / "ltx.safetensors").unlink()
     model = clip.cond_stage_model
     block = model.audio_embeddings_connector.transformer_1d_blocks[1]
-    assert model.compat_mode and weights.file_of(block.ff.net[2].weight)
+    assert model.compat_mode
+    assert weights.file_of(block.ff.net[2].weight)
 
 
 def test_four_files_in_any_order(tmp_path, small_clip):
@@ -290,7 +290,8 @@ def test_early_towers_have_their_feed_forward_names_exchanged():
     }
     tower.tensors.update(swapped)
     found = towers.read(tower, encoder, StoredTensor.raw)
-    assert found.keys() == expected.keys() and all(found[key].equal(expected[key]) for key in found)
+    assert found.keys() == expected.keys()
+    assert all(found[key].equal(expected[key]) for key in found)
 
 
 @pytest.mark.parametrize("name", ["qwen2vl", "qwen3vl"])
@@ -440,7 +441,8 @@ def test_experts_are_joined_wherever_they_lie(tmp_path, case):
     clip = load("gpt-oss", edited(tmp_path, "gpt-oss", edit))
     assert_same(hidden(clip), reference("gpt-oss")["hidden"])
     bank = transformer(clip).layers[0].mlp.experts.gate_up_proj.weight
-    assert (weights.file_of(bank) is not None) == mapped and bank.nbytes < 2 * bank.numel()
+    assert (weights.file_of(bank) is not None) == mapped
+    assert bank.nbytes < 2 * bank.numel()
     assert bank.dequantize().equal(reference("gpt-oss")["weights"]["model.layers.0.mlp.experts.gate_up_proj"].mT)
 
 

@@ -45,8 +45,9 @@ def test_smollm2_in_q4_k_m(monkeypatch, compute, tolerance):
     sizes |= {"num_attention_heads": 9, "num_key_value_heads": 3, "rope_theta": 1e5}
     clip = load_text_encoder([path("smollm2")], "hidream", compute=compute, model_options={"llama_model_config": sizes})
     assert_same(hidden(clip), reference("smollm2")["hidden"], tolerance)
-    layers = packed_layer.stored_layers(clip.patcher.model)
-    assert len(layers) == 30 * 7 + 1 and all(weights.file_of(layer.weight) for layer in layers.values())
+    layers = packed_layer.packed_layers(clip.patcher.model)
+    assert len(layers) == 30 * 7 + 1
+    assert all(weights.file_of(layer.weight) for layer in layers.values())
     permuted = [layer for layer in layers.values() if arranged.is_arranged(layer.weight)]
     assert [layer.fast for layer in permuted] == [compute == "fast"] * 60
 
@@ -82,7 +83,9 @@ def test_an_image_needs_the_tower(name):
         return transformer(clip).preprocess_embed({"type": medium, "data": data, "max_soft_tokens": 4}, "cpu")[0]
 
     features = encoded(load(name))
-    assert features.shape[-1] == FAMILIES[name].sizes["hidden_size"] and features.isfinite().all() and features.any()
+    assert features.shape[-1] == FAMILIES[name].sizes["hidden_size"]
+    assert features.isfinite().all()
+    assert features.any()
     without = load(name, mmproj=None)
     assert_same(hidden(without), reference(name)["hidden"], TOLERANCE)
     with pytest.raises(NibbleError, match=f"{name}.gguf was loaded without its vision tower"):
@@ -102,7 +105,8 @@ def test_generation_decodes_no_matrix(name, dtype, monkeypatch):
     decode = weights.routes.decode
     monkeypatch.setattr(weights.routes, "decode", lambda rows, *a: decoded.append(rows.shape) or decode(rows, *a))
     tokens = model.generate(embeds, do_sample=False, max_length=3, stop_tokens=[], execution_dtype=dtype)
-    assert len(tokens) == 3 and all(rows * columns < 2048 for rows, columns in decoded)
+    assert len(tokens) == 3
+    assert all(rows * columns < 2048 for rows, columns in decoded)
     if dtype is torch.float32:
         assert tokens[0] == reference(name)["logits"].argmax()
         assert tokens[1] == model.logits(hidden(clip, [IDS[0] + tokens[:1]])).argmax()
@@ -112,10 +116,13 @@ def test_generation_decodes_no_matrix(name, dtype, monkeypatch):
 def test_a_short_table_stays_mapped_and_ends_in_zeros():
     table = transformer(load("gemma3", mmproj=None)).get_input_embeddings()
     rows = table(torch.tensor([4199, 4200, 4263]))
-    assert table.weight.shape == (4264, 64) and weights.file_of(table.weight)
-    assert rows[0].any() and not rows[1:].any()
+    assert table.weight.shape == (4264, 64)
+    assert weights.file_of(table.weight)
+    assert rows[0].any()
+    assert not rows[1:].any()
 
 
 def test_a_long_table_stays_mapped():
     table = transformer(load("qwen3")).get_input_embeddings()
-    assert table.weight.shape == (4160, 1024) and weights.file_of(table.weight)
+    assert table.weight.shape == (4160, 1024)
+    assert weights.file_of(table.weight)

@@ -107,7 +107,8 @@ def test_llama_cpps_vocabularies_give_its_recorded_ids(name, build):
     path = text_models.source() / "models" / f"ggml-vocab-{name}.gguf"
     texts = path.with_suffix(".gguf.inp").read_bytes().decode().removesuffix(SEPARATOR).split(SEPARATOR)
     ids = [list(map(int, line.split())) for line in path.with_suffix(".gguf.out").read_text().splitlines()]
-    assert len(texts) > 40 and list(map(build(header(path)), texts)) == ids
+    assert len(texts) > 40
+    assert list(map(build(header(path)), texts)) == ids
 
 
 @pytest.mark.parametrize(("pre", "build"), [("tekken", by_tekken), ("gpt-4o", by_json)])
@@ -138,4 +139,5 @@ def test_a_stored_tokenizer_comes_back_as_bytes(dtype):
     blob = torch.arange(256).to(torch.uint8)
     stored = blob.view(dtype) if dtype.itemsize == 1 else blob.to(dtype)
     found = tokenizers.as_bytes({"text_encoders.spiece_model": stored})["text_encoders.spiece_model"]
-    assert found.dtype == torch.uint8 and found.equal(blob)
+    assert found.dtype == torch.uint8
+    assert found.equal(blob)

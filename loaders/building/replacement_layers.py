@@ -1,0 +1,70 @@
+"""A layer of ours in place of one that ComfyUI, another pack or we built."""
+
+import comfy.ops
+from torch import Tensor, nn
+from torch.nn import Module
+
+from comfy_nibble.ops import weights
+from comfy_nibble.ops.host import layers as host_layers
+from comfy_nibble.ops.host import second_models
+from comfy_nibble.ops.modules import layers
+from comfy_nibble.ops.modules.packed_layer import PackedLayer
+
+# A tensor that `PackedLayer.hold` takes, or the state dict of a layer in one of ComfyUI's formats ("weight",
+# "weight_scale", "comfy_quant").
+NewWeight = Tensor | dict[str, Tensor]
+
+# The constructors' arguments that a layer keeps as attributes, by the name of its class among the operations.
+_CONVOLUTION = ("in_channels", "out_channels", "kernel_size", "stride", "padding", "dilation", "groups", "padding_mode")
+_ARGUMENTS = {
+    "Linear": ("in_features", "out_features"),
+    "MoEExperts": ("num_experts", "in_features", "out_features"),
+    "Embedding": ("num_embeddings", "embedding_dim", "padding_idx"),
+    "Conv1d": _CONVOLUTION,
+    "Conv2d": _CONVOLUTION,
+    "Conv3d": _CONVOLUTION,
+    "ConvTranspose1d": (*_CONVOLUTION, "output_padding"),
+    "ConvTranspose2d": (*_CONVOLUTION, "output_padding"),
+}
+
+
+def is_linear(layer: Module) -> bool:
+    return type(layer).__name__ == "Linear" and can_replace(layer)
+
+
+def can_replace(layer: Module) -> bool:
+    """Whether a layer of ours does the same, and would keep a weight packed. A model's own subclass may do more."""
+    kind = type(layer)
+    if kind.__name__ not in _ARGUMENTS or not host_layers.is_castable(layer):
+        return False
+    is_from_the_operations = kind.__module__ in (comfy.ops.__name__, layers.__name__)
+    if not is_from_the_operations and kind.__name__ != "Linear":  # other packs have Linears of their own
+        return False
+    if layer._parameters.get("weight") is None:  # such as a normalized weight, which is computed
+        return False
+    if isinstance(layer, nn.Embedding):
+        return layer.num_embeddings > layers.POSITIONS and layer.max_norm is None
+    return True
+
+
+def weight_of(layer: Module) -> NewWeight:
+    """The unpatched weight, in the form that `replacement` takes."""
+    weight = layer.home if isinstance(layer, PackedLayer) else layer.get_parameter("weight")
+    return dict(host_layers.native_state_dict(layer)) if weights.is_native(weight) else weight
+
+
+def replacement(layer: Module, weight: NewWeight) -> Module:
+    """It has the layer's settings and bias, and nothing else of it."""
+    kind = type(layer).__name__
+    arguments = {name: getattr(layer, name) for name in _ARGUMENTS[kind]}
+    state_dict = dict(weight) if isinstance(weight, dict) else {"weight": weight}
+    if not isinstance(layer, nn.Embedding):
+        bias = layer.bias
+        arguments["bias"] = bias is not None
+        if isinstance(bias, Tensor):
+            state_dict["bias"] = bias.cpu()
+    new: Module = getattr(layers.Operations, kind)(**arguments, dtype=second_models.built_dtype(layer))
+    if isinstance(new, layers.Matrices):
+        host_layers.set_decodes_to_multiply(new, host_layers.decodes_to_multiply(layer))
+    new.load_state_dict(state_dict, strict=False)
+    return new
