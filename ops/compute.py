@@ -13,14 +13,16 @@ CHOICES = ("auto", "exact", "fast")
 LEAST_ERROR_FOR_FAST = 0.045
 # Calibration lowers the error by more than these, and uses up that margin. With them `fast` ends where it was measured
 # to pass the bound: see benchmarks/quality.py.
-_WITH_FEEDBACK, _WITH_MEASURED_TYPES = 0.8, 0.45
+_WITH_FEEDBACK = 0.8
+_WITH_MEASURED_TYPES = 0.45
 SHARE_KEY = "nibble.error_share"
 
 
 def typical_error(fmt: Format) -> float:
     """Relative RMS error of the best encoders at this size: 7.1% for Q4_K, halving with each further bit."""
-    wasted = 0.5 * (fmt.name == "Q4_1")  # its wide scales make it no better than Q4_K
-    return float(1.6 * 2 ** (wasted - 8 * fmt.block_bytes / fmt.block_weights))
+    bits = 8 * fmt.block_bytes / fmt.block_weights
+    wasted_bits = 0.5 if fmt.name == "Q4_1" else 0.0  # its wide scales make it no better than Q4_K
+    return float(1.6 * 2 ** (wasted_bits - bits))
 
 
 def calibrated_share(weights: Sequence[tuple[Format, int]], sized: bool) -> float:
@@ -39,12 +41,15 @@ def share_in(metadata: Mapping[str, object]) -> float:
     return float(text) if re.fullmatch(r"0\.[0-9]+", text) else 1.0
 
 
-def share_of(model: object) -> float:
-    return getattr(model, "nibble_error_share", 1.0)
+def share_of(model: object) -> float:  # OLD
+    return getattr(getattr(model, "nibble", None), "error_share", 1.0)  # OLD
 
 
 def wants_fast(compute: str, weights: Iterable[tuple[Format, int]], share: float = 1.0) -> bool:
     """`weights` are the format and the number of weights of each GGML Linear in the model."""
     if compute != "auto":
         return compute == "fast"
-    return sum(count * ((share * typical_error(fmt)) ** 2 - LEAST_ERROR_FOR_FAST**2) for fmt, count in weights) > 0
+    excess_variance = 0.0
+    for fmt, count in weights:
+        excess_variance += count * ((share * typical_error(fmt)) ** 2 - LEAST_ERROR_FOR_FAST**2)
+    return excess_variance > 0

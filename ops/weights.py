@@ -105,6 +105,11 @@ def numbers(weight: Tensor) -> Tensor | None:
     return None if dtype is None else stored.blocks.view(dtype).view(weight.shape)
 
 
+def scales_of(weight: QuantizedTensor) -> dict[str, Tensor]:
+    """A native weight's scales, by their names in a file: `weight_scale`, say."""
+    return {name: scale for name, scale in weight.state_dict("weight").items() if name != "weight"}
+
+
 def matrix(weight: Tensor) -> Packed | None:
     """The weight's rows, if our kernels can read them one by one."""
     if parts.is_ggml(weight):

@@ -39,8 +39,7 @@ class Patch(NamedTuple):
 
     @property
     def is_merge(self) -> bool:
-        """Whether the value is another model's weight, with that model's patches."""
-        return isinstance(self.value, list)
+        return is_merge(self.value)
 
     @property
     def other_weight(self) -> Tensor:
@@ -65,6 +64,11 @@ Stack = Sequence[Sequence[Any]]  # the patches of one key in their order, as `Pa
 
 def named(stack: Stack) -> list[Patch]:
     return [Patch(*patch) for patch in stack]
+
+
+def is_merge(value: object) -> bool:
+    """Whether a patch's value is another model's weight, with that model's patches."""
+    return isinstance(value, list)
 
 
 def difference(tensor: Tensor) -> tuple[str, tuple[Tensor]]:

@@ -1,5 +1,6 @@
 """ComfyUI's classes, as far as node packs ordinarily use them. For annotations: this imports nothing of ComfyUI."""
 
+import enum
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
@@ -37,6 +38,8 @@ class BaseModel(torch.nn.Module):
     current_patcher: "ModelPatcher | None"  # while it samples
     apply_model: Callable[..., Tensor]
     get_dtype: Callable[[], torch.dtype]
+    model_type: enum.Enum
+    model_sampling: Any
 
 
 @mirrors("comfy.model_patcher.ModelPatcher")

@@ -1,63 +1,76 @@
 """What our layers share: a weight that keeps its stored bytes, wherever it goes and whatever patches it."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, NamedTuple
 
 import comfy.model_management
-import comfy.ops
 import torch
-from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor
+from torch.nn import Module, Parameter
 
-from comfy_nibble.ops import arranged, ggml, sealing, weights
+from comfy_nibble.ops import sealing, weights
+from comfy_nibble.ops.host import dynamic_vram
+from comfy_nibble.ops.host import layers as host
+from comfy_nibble.ops.host.dynamic_vram import is_paged as is_paged  # OLD
+from comfy_nibble.ops.modules.placement import Placement
+from comfy_nibble.ops.patches.branches import Branch
 from comfy_nibble.ops.weights import parameter
 
 SMALL = 1 << 14  # fewer plain numbers than this are not worth keeping in the file
 INPUT_SCALES = ("input_scale", "pre_quant_scale")  # parameters that a native layer has only if its file does
 
 
-@contextlib.contextmanager
-def functions(layer: Any, on_weight: Sequence[Any], on_bias: Sequence[Any]) -> Iterator[None]:
-    """For a while, ComfyUI's cast runs these instead of the layer's own. With none, it leaves the weight packed."""
-    own = layer.weight_function, layer.bias_function
-    vars(layer).update(weight_function=on_weight, bias_function=on_bias)
-    try:
-        yield
-    finally:
-        vars(layer).update(weight_function=own[0], bias_function=own[1])
+class PatchFunction:
+    """Runs patches on the copy of a weight or a bias that ComfyUI's cast makes."""
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        raise NotImplementedError
 
 
-def is_paged(module: torch.nn.Module) -> bool:
-    """Whether DynamicVRAM has given the module an address range."""
-    return getattr(module, "_v", None) is not None
+class LayerPatches(NamedTuple):
+    """One layer's patches, ready to run.
+
+    A patched weight always has `on_weight`, so that code that casts the weight itself sees the patches. If there are
+    branches, they stand for it, and `forward` runs them instead.
+    """
+
+    on_weight: PatchFunction | None = None
+    on_bias: PatchFunction | None = None
+    branches: tuple[Branch, ...] = ()
+    nbytes: int = 0  # on the device
 
 
-def _has_paged_copy(module: torch.nn.Module) -> bool:
-    """Whether DynamicVRAM has copied the module's weight and bias, to the device or to pinned memory."""
-    pins = vars(module).get("_pins", {}).values()
-    return is_paged(module) and (module._v_signature is not None or any("pin" in entry for entry in pins))
+class _Move(NamedTuple):
+    """A move that was made. A tensor does not show it: one that is sent to `cuda` says that it is on `cuda:0`."""
+
+    device: torch.device
+    is_pinnable: bool
+    address: int  # of the bytes that came of it
 
 
-class Stored(torch.nn.Module):
+class _Whereabouts(NamedTuple):
+    """What a layer knows about its present weight. A new weight starts with none of it."""
+
+    home: Parameter | None = None  # on the CPU, and there whether we keep it or not
+    last_move: _Move | None = None
+    unpin: tuple[Callable[[], object], ...] = ()
+
+
+class PackedLayer(host.CastLayer):
     """Mixed into one of ComfyUI's layers. If the weight is a plain tensor, the layer is left to ComfyUI."""
 
-    weight: Any
-    bias: Any
-    weight_function: list[Callable[[Tensor], Tensor]]
-    bias_function: list[Callable[[Tensor], Tensor]]
+    native: ClassVar[type[Module] | None] = None  # ComfyUI's class for this layer in its own quantized formats
+    takes_branches: ClassVar[bool] = False
 
-    native: Any = None  # ComfyUI's class that loads and runs its own quantized formats, where there is one
-    scale_names: tuple[str, ...] = ()
-    shares_weight = False  # with another model, which keeps it in RAM wherever ours goes
-    streamed = False  # ComfyUI brings the weight to the device on each call
-    sharded = False  # its weight stays in the file, and parallel/ lends it a gathered one for each call
-    held = False  # ComfyUI is deciding where layers go; the patcher moves them afterwards
-    comfy_force_forward = True  # newer hosts have fused routes that skip `forward`; they suit native formats only
-    takes_branches = False
-    # A patched layer has one entry of ours in `weight_function`, so that code that casts the weight itself sees the
-    # patch. If there are branches, they stand for that entry, and `forward` runs them instead.
-    branches: tuple[Any, ...] = ()
+    weight: Parameter
+    bias: Parameter | None
+    scale_names: tuple[str, ...] = ()  # of a native weight's scales, which are attributes too
+
+    placement = Placement.UNLOADED
+    branches: tuple[Branch, ...] = ()
+    _whereabouts = _Whereabouts()
 
     @staticmethod
     def layer_dtype(dtype: torch.dtype | None) -> torch.dtype:
@@ -65,43 +78,50 @@ class Stored(torch.nn.Module):
         return torch.float32 if dtype is None or dtype.itemsize == 1 else dtype
 
     @property
-    def is_stored(self) -> bool:
-        return isinstance(self._parameters["weight"], QuantizedTensor)
+    def is_packed(self) -> bool:
+        return weights.is_quantized(self._parameters["weight"])
+
+    is_stored = is_packed  # OLD
 
     @property
-    def home(self) -> Any:
+    def home(self) -> Parameter:
         """The weight as it lies in its file, even while a copy is in use; the weight itself if there is no file."""
-        return getattr(self.weight, "home", self.weight)
+        home = self._whereabouts.home
+        return self.weight if home is None else home
 
     # ---- Loading
 
-    def register_parameter(self, name: str, param: Any) -> None:
-        if isinstance(param, QuantizedTensor):
+    def register_parameter(self, name: str, param: Parameter | None) -> None:
+        if weights.is_quantized(param):
             sealing.seal(param)
+        if name == "weight":
+            self._unpin()
+            vars(self).pop("_whereabouts", None)
         super().register_parameter(name, param)
 
-    def keeps(self, weight: Any) -> bool:
-        return ggml.is_ggml(arranged.source(weight)) or (weight.dtype in weights.TYPE_OF and weight.numel() >= SMALL)
+    def keeps(self, weight: Tensor) -> bool:
+        """Whether `hold` would keep these bytes as they are."""
+        return weights.is_in_blocks(weight) or (weight.dtype in weights.TYPE_OF and weight.numel() >= SMALL)
 
-    def hold(self, weight: Any) -> None:
+    def hold(self, weight: Tensor) -> None:
         """Take any tensor of the layer's shape as the weight."""
         dtype = self.weight.dtype
-        if isinstance(weight, QuantizedTensor) and not ggml.is_ggml(arranged.source(weight)):
+        if weights.is_native(weight):
             weight = weights.decoded(weight, dtype)  # its marker is not here
         if not self.keeps(weight):
             weight = weights.decoded(weight, dtype).clone()
-        elif arranged.is_arranged(weight):
-            weight = arranged.changed(weight, orig_dtype=dtype)
-        elif ggml.is_ggml(weight):
-            weight = ggml.from_blocks(ggml.blocks(weight), weight._params.qtype, weight.shape, dtype)
+        elif weights.is_in_blocks(weight):
+            weight = weights.with_dtype(weight, dtype)
         else:  # ComfyUI's loading code may hand over a float32 tensor that it made from a smaller one
-            narrow = weights.file_of(weight) is None and weight.dtype.itemsize > dtype.itemsize
-            weight = weights.in_place(weight.to(dtype) if narrow else weight, dtype)
-        self.weight, self.scale_names, self.comfy_force_forward = parameter(weight), (), True
+            is_widened = weights.file_of(weight) is None and weight.dtype.itemsize > dtype.itemsize
+            weight = weights.in_place(weight.to(dtype) if is_widened else weight, dtype)
+        self.weight = parameter(weight)
+        self.scale_names = ()
+        host.allow_fused_routes(self, False)
 
     def _load_from_state_dict(
         self,
-        state_dict: dict[str, Any],
+        state_dict: dict[str, Tensor],
         prefix: str,
         metadata: dict[str, Any],
         strict: bool,
@@ -115,70 +135,86 @@ class Stored(torch.nn.Module):
         if faults := self._faults(state_dict, prefix):
             errors += faults
             return
-        loaded = [name for name in ("weight", "bias") if (own := getattr(self, name)) is not None and not own.is_meta]
-        missing += [prefix + name for name in loaded if prefix + name not in state_dict]
+        for name, own in (("weight", self.weight), ("bias", self.bias)):
+            was_loaded = own is not None and not own.is_meta
+            if was_loaded and prefix + name not in state_dict:
+                missing.append(prefix + name)
         self._load_bias(state_dict.get(prefix + "bias"))
+
         weight = state_dict.get(prefix + "weight", self.weight)
         if weight is self.weight:
             return
         for name in INPUT_SCALES:  # they belong to the old weight
             self._parameters.pop(name, None)
+        smoothing = state_dict.get(prefix + "pre_quant_scale")
         if self.native and prefix + "comfy_quant" in state_dict:
-            self._load_native(state_dict, prefix, metadata, strict, [], unexpected, errors)
-        elif (smoothing := state_dict.get(prefix + "pre_quant_scale")) is not None:  # another layer's `state_dict()`
+            dtype = self.weight.dtype
+            host.prepare_native_load(self)
+            self.native._load_from_state_dict(self, state_dict, prefix, metadata, strict, [], unexpected, errors)
+            self._finish_native_load(dtype)
+        elif smoothing is not None:  # another layer's `state_dict()`, which has no marker
             self.hold(weights.decoded(weight, torch.float32) * smoothing.to(weight.device))
         else:
             self.hold(weight)
 
-    def _faults(self, state_dict: dict[str, Any], prefix: str) -> list[str]:
+    def _faults(self, state_dict: dict[str, Tensor], prefix: str) -> list[str]:
         """Why the layer cannot take these tensors."""
-        is_native = prefix + "comfy_quant" in state_dict  # then the codes have a shape of their own
+
+        def is_new(name: str) -> bool:
+            return prefix + name in state_dict and state_dict[prefix + name] is not getattr(self, name, None)
+
         faults = []
-        if _has_paged_copy(self) and any(state_dict.get(prefix + k, v) is not v for k, v in self._parameters.items()):
+        if dynamic_vram.has_copied(self) and any(map(is_new, self._parameters)):
             faults.append(f"DynamicVRAM would go on using the old {prefix}weight. Use clone(disable_dynamic=True).")
+        is_native = prefix + "comfy_quant" in state_dict  # then the codes have a shape of their own
         for name in ("bias",) if is_native else ("weight", "bias"):
-            own, given = getattr(self, name), state_dict.get(prefix + name)
+            own = getattr(self, name)
+            given = state_dict.get(prefix + name)
             if own is not None and given is not None and given.shape != own.shape:
                 faults.append(f"size mismatch for {prefix}{name}: {tuple(given.shape)} is not {tuple(own.shape)}.")
-        if state_dict.get(prefix + "weight", self.weight) is self.weight:
-            for name in (*self.scale_names, *INPUT_SCALES):
-                if prefix + name in state_dict and state_dict[prefix + name] is not getattr(self, name, None):
-                    faults.append(f"{prefix}{name} can be loaded only together with a new weight and its comfy_quant.")
+        if not is_new("weight"):
+            for name in filter(is_new, (*self.scale_names, *INPUT_SCALES)):
+                faults.append(f"{prefix}{name} can be loaded only together with a new weight and its comfy_quant.")
         return faults
 
     def _load_bias(self, given: Tensor | None) -> None:
         if self.bias is None or (given is None and not self.bias.is_meta):
             return
         bias = torch.zeros_like(self.bias, device="cpu" if self.bias.is_meta else None)
-        self.bias = parameter(bias if given is None else bias.copy_(weights.decoded(given, bias.dtype)))
+        if given is not None:
+            bias.copy_(weights.decoded(given, bias.dtype))
+        self.bias = parameter(bias)
 
-    def _load_native(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        dtype = self.weight.dtype
-        self.native._load_from_state_dict(self, state_dict, prefix, *rest)
+    def _finish_native_load(self, dtype: torch.dtype) -> None:
         if self.weight.dtype != dtype:
             self.weight = parameter(self.weight.to(dtype))
-        scales = {name: scale for name, scale in self.weight.state_dict("weight").items() if name != "weight"}
-        self.scale_names, self.comfy_force_forward = tuple(scales), False
+        scales = weights.scales_of(self.weight)
+        self.scale_names = tuple(scales)
         vars(self).update(scales)
+        host.allow_fused_routes(self, True)
 
-    def state_dict(self, *args: Any, destination: Any = None, prefix: str = "", **kwargs: Any) -> Any:
+    def state_dict(  # type: ignore[override]
+        self, *_: object, destination: dict[str, Tensor] | None = None, prefix: str = "", **__: object
+    ) -> dict[str, Tensor]:
         """Logical shapes and true sizes. Each key is an attribute, as `get_key_patches` needs."""
-        out = {} if destination is None else destination
+        tensors = {} if destination is None else destination
         for name in (*self._parameters, *self.scale_names):
-            if (value := getattr(self, name)) is not None:
-                out[prefix + name] = value
-        return out
+            if (tensor := getattr(self, name)) is not None:
+                tensors[prefix + name] = tensor
+        return tensors
 
     # ---- ComfyUI's own patching, which reaches plain weights and layers that a patch resizes
 
-    def convert_weight(self, weight: Any, **kwargs: Any) -> Tensor:
-        return weights.decoded(weight, weight.dtype)
+    def convert_weight(self, weight: Tensor, **_: object) -> Tensor:
+        return weights.decoded(weight)
 
-    def set_weight(self, weight: Tensor, inplace_update: bool = False, return_weight: bool = False, **_: Any) -> Any:
+    def set_weight(
+        self, weight: Tensor, inplace_update: bool = False, return_weight: bool = False, **_: object
+    ) -> Tensor | None:
         weight = weight.to(self.weight.dtype)
         if return_weight:
             return weight
-        if inplace_update and not self.is_stored:
+        if inplace_update and not self.is_packed:
             self.weight.data.copy_(weight)
         else:
             self.weight = parameter(weight)
@@ -186,74 +222,160 @@ class Stored(torch.nn.Module):
 
     # ---- Moving
 
-    def _apply(self, fn: Any, recurse: bool = True) -> Any:
-        home, held = self.home, self.held and self.is_stored
+    def share_weight(self) -> None:
+        """Another model keeps this weight in RAM wherever ours goes, so it is a home as good as a file."""
+        if self.weight.is_cpu:
+            self._whereabouts = self._whereabouts._replace(home=self.weight)
+
+    def place(self, device: torch.device | None, placement: Placement) -> None:
+        """With no device, nothing moves. A sharded layer stays one, and moves only its bias."""
+        self._unpin()
+        if device is not None:
+            self._move(device)
+        if not self.placement.is_sharded:
+            self.placement = placement
+
+    def offload(self, device: torch.device) -> None:
+        """To pinned memory, if there is room."""
+        if self._whereabouts.unpin or self._pin(device):
+            self.placement = Placement.PINNED
+        else:
+            self.place(device, Placement.OFFLOADED)
+
+    def shard(self) -> None:
+        self.placement = Placement.SHARDED
+
+    @contextlib.contextmanager
+    def gathered(self, weight: Tensor) -> Iterator[None]:
+        """Inside, a sharded layer runs on this weight, unless a patch has resized its own and ComfyUI holds that."""
+        if not self.is_packed:
+            yield
+            return
+        own = self.weight
+        self._parameters["weight"] = weight  # type: ignore[assignment]
+        self.placement = Placement.GATHERED
+        try:
+            yield
+        finally:
+            self._parameters["weight"] = own
+            self.placement = Placement.SHARDED
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "PackedLayer":
+        """What `.to()` does."""
+        home = self._lasting_home() if self.is_packed else None
+        is_ours_to_move = self.is_packed and (self.placement is Placement.PENDING or self.placement.is_sharded)
         staying = {
-            name: value
-            for name, value in self._parameters.items()
-            if value is not None and (value.is_meta or (held and name in ("weight", "bias")))
+            name: tensor
+            for name, tensor in self._parameters.items()
+            if tensor is not None and (tensor.is_meta or (is_ours_to_move and name in ("weight", "bias")))
         }
         self._parameters.update(dict.fromkeys(staying))
         try:
-            comfy.ops._quantized_apply(self, fn, recurse)
+            host.apply_to_parameters(self, fn, recurse)
         finally:
             self._parameters.update(staying)
-        if self.is_stored and self.weight.dtype == home.dtype:
-            self._remember(home)
+        if home is not None and self.is_packed and self.weight.dtype == home.dtype:
+            self._whereabouts = self._whereabouts._replace(home=home)
         return self
 
-    def _returns_to(self, home: Any) -> bool:
-        return bool(home.is_cpu) and (self.shares_weight or weights.file_of(home) is not None)
+    def _lasting_home(self) -> Parameter | None:
+        """None if the weight's memory is its own, and is freed when it moves."""
+        if self._whereabouts.home is None and self.weight.is_cpu and weights.file_of(self.weight):
+            return self.weight
+        return self._whereabouts.home
 
-    def _remember(self, home: Any) -> None:
-        if self.weight is not home and self._returns_to(home):
-            self.weight.home = home
-
-    def place(self, device: torch.device, pinnable: bool = False) -> None:
+    def _move(self, device: torch.device, is_pinnable: bool = False) -> None:
         """Going back to the CPU copies nothing, unless the weight must be pinnable, which a mapping is not."""
-        weight, home = self.weight, self.home
-        if getattr(weight, "placed", None) == (device, pinnable):
+        if self._whereabouts.last_move == _Move(device, is_pinnable, self.weight.data_ptr()):
             return
-        if comfy.model_management.is_device_cpu(device) and self._returns_to(home):
-            must_copy = pinnable and weights.file_of(home) is not None
+        home = self._lasting_home()
+        if not self.placement.is_sharded:
+            self._move_weight(home, device, is_pinnable)
+        self._whereabouts = _Whereabouts(home, _Move(device, is_pinnable, self.weight.data_ptr()))
+        if self.bias is not None:
+            bias = self.bias.to(device)
+            if bias is not self.bias:
+                self.bias = parameter(bias)
+
+    def _move_weight(self, home: Parameter | None, device: torch.device, is_pinnable: bool) -> None:
+        if home is not None and comfy.model_management.is_device_cpu(device):
+            must_copy = is_pinnable and weights.file_of(home) is not None
             self.weight = parameter(weights.moved(home, device, copy=True)) if must_copy else home
-        elif weight.device != device and not self.sharded:
-            weights.keep([weight])
-            self.weight = parameter(weights.moved(weight, device))
-        self._remember(home)
-        self.weight.placed = device, pinnable
-        if self.bias is not None and (bias := self.bias.to(device)) is not self.bias:
-            self.bias = parameter(bias)
+        elif self.weight.device != device:
+            weights.keep([self.weight])
+            self.weight = parameter(weights.moved(self.weight, device))
+
+    def _pin(self, device: torch.device) -> bool:
+        if not host.has_room_to_pin(self.weight.nbytes):
+            return False
+        if file := weights.file_of(self.home):
+            if file.has_changed():  # pinning reads the file, and this model must still make way for the next one
+                return False
+            file.keep()
+        self._move(device, is_pinnable=True)
+        if not comfy.model_management.pin_memory(self.weight):
+            return False
+        in_pinned_memory = [self.weight]
+        if self.bias is not None and comfy.model_management.pin_memory(self.bias):
+            in_pinned_memory.append(self.bias)
+        self._whereabouts = self._whereabouts._replace(unpin=tuple(map(self._unpinner, in_pinned_memory)))
+        return True
+
+    def _unpinner(self, tensor: Tensor) -> Callable[[], object]:
+        """It also runs if the model is dropped while it is loaded: pinned memory must not be freed."""
+        unpin = weakref.finalize(self, comfy.model_management.unpin_memory, tensor)
+        unpin.atexit = False
+        return unpin
+
+    def _unpin(self) -> None:
+        if not self._whereabouts.unpin:
+            return
+        for unpin in self._whereabouts.unpin:
+            unpin()
+        self._whereabouts = self._whereabouts._replace(unpin=())
+        if self.placement is Placement.PINNED:
+            self.placement = Placement.OFFLOADED
 
     # ---- Running
 
+    def install(self, patches: LayerPatches) -> None:
+        on_weight = [patches.on_weight] if patches.on_weight else []
+        on_bias = [patches.on_bias] if patches.on_bias else []
+        host.replace_patch_functions(self, PatchFunction, on_weight, on_bias)
+        host.allow_fused_routes(self, bool(self.scale_names) and not on_weight and not on_bias)
+        vars(self)["branches"] = patches.branches
+
+    def must_merge(self) -> bool:
+        """Whether the cast has a function for the weight that the branches do not stand for."""
+        return len(host.weight_functions(self)) > (1 if self.branches else 0)
+
     @contextlib.contextmanager
-    def fetched(self, x: Tensor) -> Iterator[tuple[Any, Tensor | None]]:
+    def fetched(self, x: Tensor) -> Iterator[tuple[Tensor, Tensor | None]]:
         """The weight, still packed, and the bias on x's device. The weight's memory is reused afterwards."""
-        with functions(self, (), self.bias_function):
-            weight, bias, token = comfy.ops.cast_bias_weight(
-                self, dtype=self.weight.dtype, device=x.device, bias_dtype=x.dtype, offloadable=True
-            )
+        cast = host.cast_packed(self, x, self.weight.dtype)
         try:
-            if not x.requires_grad:
-                yield weight, bias
-            else:  # the backward pass reads the weight again
-                yield weights.moved(weight, x.device, copy=True) if self.is_stored else weight.clone(), bias
+            weight = cast.weight
+            if x.requires_grad:  # the backward pass reads the weight again
+                weight = weights.moved(weight, x.device, copy=True) if self.is_packed else weight.clone()
+            yield weight, cast.bias
         finally:
-            comfy.ops.uncast_bias_weight(self, weight, bias, token)
+            host.end_cast(self, cast)
 
     def patched_bias(self, x: Tensor) -> Tensor | None:
         bias: Tensor | None = self._parameters["bias"]
-        if bias is not None:
-            bias = bias.to(x, copy=len(self.bias_function) > 0)
-            for function in self.bias_function:
-                bias = function(bias)
+        if bias is None:
+            return None
+        functions = host.bias_functions(self)
+        bias = bias.to(x, copy=len(functions) > 0)
+        for function in functions:
+            bias = function(bias)
         return bias
 
-    def must_merge(self) -> bool:
-        return len(self.weight_function) > min(len(self.branches), 1)
 
-
-def stored_layers(model: torch.nn.Module) -> dict[str, Stored]:
+def packed_layers(model: Module) -> dict[str, PackedLayer]:
     """By name, the layers whose weights keep their stored bytes."""
-    return {name: layer for name, layer in model.named_modules() if isinstance(layer, Stored) and layer.is_stored}
+    return {name: layer for name, layer in model.named_modules() if isinstance(layer, PackedLayer) and layer.is_packed}
+
+
+Stored = PackedLayer  # OLD
+stored_layers = packed_layers  # OLD

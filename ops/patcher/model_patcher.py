@@ -1,389 +1,262 @@
-"""A ModelPatcher for stored weights. ComfyUI decides where each layer goes; we move it and run its patches.
+"""A ModelPatcher for packed weights. ComfyUI decides where each layer goes; we move it and run its patches.
 
 ComfyUI's own patcher merges patches into weights, so it unloads a model whenever they change. Here no byte changes.
 """
 
-import contextlib
-import functools
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any, cast
+from uuid import UUID
 
-import comfy.lora
 import comfy.model_management
-import comfy.utils
 import torch
 from comfy.patcher_extension import CallbacksMP, WrappersMP
+from torch.nn import Module
 
-from comfy_nibble.ops import arranged, ggml, weights
 from comfy_nibble.ops import compute as compute_option
+from comfy_nibble.ops import weights
+from comfy_nibble.ops.host import adapters, dynamic_vram
+from comfy_nibble.ops.host import patcher as host
+from comfy_nibble.ops.host.layers import take_postponed_patches
+from comfy_nibble.ops.host.patcher import LoadEntry
+from comfy_nibble.ops.host.types import Executor, ModelPatcher
 from comfy_nibble.ops.mapped import watching
-from comfy_nibble.ops.modules import calls
+from comfy_nibble.ops.modules import calls, model_state
 from comfy_nibble.ops.modules.layers import Matrices
-from comfy_nibble.ops.modules.packed_layer import Stored, is_paged, stored_layers
-from comfy_nibble.ops.patcher import memory_needs, prefetch
-from comfy_nibble.ops.patcher.exporting import Reading
-from comfy_nibble.ops.patches import branches, fitting, preparing
-from comfy_nibble.ops.patches.preparing import Patch, Prepared
+from comfy_nibble.ops.modules.packed_layer import PackedLayer, packed_layers
+from comfy_nibble.ops.patcher import memory_needs, placing, prefetch
+from comfy_nibble.ops.patcher.exporting import Exporting
+from comfy_nibble.ops.patcher.installing import Installing
+from comfy_nibble.ops.patcher.memory_needs import Needs
+from comfy_nibble.ops.patcher.ownership import OWN_PARAMETERS, owned_layers
 
-if TYPE_CHECKING:
-    Host = Any
-else:
-    Host = object
-
-KEY = "nibble"
+KEY = "nibble"  # of our callbacks and wrappers
 UNMATCHED = "nibble_unmatched"  # an attachment: a LoRA was applied that matched no layer
-# DynamicVRAM cannot evict the factors of patches, so they get only so much of the device's memory.
-FACTORS_IN_USE, FACTORS_IDLE = 1 / 6, 1 / 16
+
+# DynamicVRAM cannot evict the factors of patches, so they get only these shares of the device's memory.
+FACTORS_IN_USE = 1 / 6
+FACTORS_IDLE = 1 / 16
+_NO_ROOM = 0.1  # in bytes; to ComfyUI, 0 means no limit
 
 
-@dataclass
-class Loaded:
-    """What is on the device. It lives on the model, which all clones share."""
+class PackedPatcher(Installing, Exporting):
+    """Mixed into whichever class ComfyUI chose: see `adopt`."""
 
-    patches_uuid: Any = None
-    factors_on_device: bool = True
-    blocks: list[torch.nn.Module] = field(default_factory=list)  # that are prefetched
-    hooked: set[str] = field(default_factory=set)
-    # By layer and patch values, so that switching between the hooks of two prompts uploads nothing.
-    prepared: dict[tuple[Any, ...], tuple[list[float], Any, Prepared]] = field(default_factory=dict)
+    _needs = Needs()
+    _needs_version: UUID | None = None  # of the patches that `_needs` is for
 
-
-def _is_small(layer: torch.nn.Module) -> bool:
-    """Model code reads some of these weights directly, so their patches are always merged, never left for the cast."""
-    return isinstance(layer, Stored) and not layer.is_stored
-
-
-class Patcher(Reading, Host):
-    """Mixed into whichever class ComfyUI chose."""
-
-    patches: dict[str, list[Patch]]
-    _holding = False
-    _switching = False
-    _needs: tuple[Any, memory_needs.Needs] | None = None
-
-    @property
-    def _loaded(self) -> Loaded:
-        loaded: Loaded = self.model.nibble_loaded
-        return loaded
-
-    @functools.cached_property
-    def _verdicts(self) -> fitting.Verdicts:
-        return fitting.Verdicts()
-
-    def add_patches(self, patches: dict[Any, Any], *args: Any, **kwargs: Any) -> Any:
-        applied = super().add_patches(fitting.usable(patches), *args, **kwargs)
-        is_merge = any(isinstance(value, list) for value in patches.values())  # which comes a key at a time
+    def add_patches(self, patches: dict[Any, Any], *args: Any, **kwargs: Any) -> list[Any]:
+        usable = {key: adapters.usable(value) for key, value in patches.items()}
+        applied = super().add_patches(usable, *args, **kwargs)
+        is_merge = any(map(adapters.is_merge, patches.values()))  # which comes a key at a time
         if not applied and not is_merge:
             self.set_attachments(UNMATCHED, True)
         return applied
 
-    def add_hook_patches(self, hook: Any, patches: dict[Any, Any], *args: Any, **kwargs: Any) -> Any:
-        return super().add_hook_patches(hook, fitting.usable(patches), *args, **kwargs)
-
-    # ---- Which keys are ours
-
-    def _resizes(self, name: str, layer: Stored) -> bool:
-        """Models read the shape of such a weight, so ComfyUI merges it, and restores it from its backup."""
-        key = f"{name}.weight"
-        stack = self.patches.get(key)
-        return bool(stack) and tuple(comfy.lora.calculate_shape(stack, layer.weight, key)) != layer.weight.shape
-
-    def owned_layers(self) -> dict[str, Stored]:
-        return {name: layer for name, layer in stored_layers(self.model).items() if not self._resizes(name, layer)}
-
-    def owner(self, key: str) -> Stored | None:
-        name, _, kind = key.rpartition(".")
-        layer = comfy.utils.get_attr(self.model, name) if name and kind in ("weight", "bias") else None
-        return layer if isinstance(layer, Stored) and layer.is_stored and not self._resizes(name, layer) else None
-
-    def patch_hook_weight_to_device(self, hooks: Any, combined_patches: Any, key: str, *args: Any, **kw: Any) -> None:
-        if not self.owner(key):
-            super().patch_hook_weight_to_device(hooks, combined_patches, key, *args, **kw)
-
-    def pin_weight_to_device(self, key: str) -> None:
-        if not (self._holding and self.owner(key)):
-            super().pin_weight_to_device(key)
-
-    def unpin_weight(self, key: str) -> None:
-        if not (self._holding and self.owner(key)):
-            super().unpin_weight(key)
-
-    def _load_list(self, *args: Any, **kwargs: Any) -> Any:
-        """Entries `(*what to sort by, size, name, layer, parameters)`, from which ComfyUI picks the resident layers."""
-        everything = self.patches  # ComfyUI would rank by the cost of merging them, and a LoRA would reorder the list
-        self.patches = {key: stack for key, stack in everything.items() if not self.owner(key)}
-        try:
-            entries = super()._load_list(*args, **kwargs)
-        finally:
-            self.patches = everything
-        entries = [e for e in entries if not (getattr(e[-2], "sharded", False) and self.owner(f"{e[-3]}.weight"))]
-        if not self.is_dynamic():
-            return entries
-        ranks = prefetch.ranks(self.blocks()) if hasattr(self.model, "diffusion_model") else {}
-        return [  # ComfyUI loads a layer of size 0 for good, and merges its patches
-            (ranks.get(layer, -math.inf), *order, 0 if _is_small(layer) else size, name, layer, parameters)
-            for *order, size, name, layer, parameters in entries
-        ]
-
-    def blocks(self) -> list[torch.nn.Module]:
-        return self._loaded.blocks
-
     # ---- Sizes
 
-    def _compute_dtype(self, layer: Stored) -> torch.dtype:
-        chosen = getattr(self.model, "manual_cast_dtype", None)
-        chosen = self.object_patches_backup.get("manual_cast_dtype", chosen)
-        chosen = self.object_patches.get("manual_cast_dtype", chosen)
-        dtype: torch.dtype = chosen if isinstance(chosen, torch.dtype) else layer.weight.dtype
-        return dtype
-
-    def _stacks(self, name: str, layer: Stored, *sources: dict[str, Any]) -> tuple[list[Patch], list[Patch]]:
-        """The patches of the weight and of the bias, without those that do not fit."""
-
-        def stack(kind: str) -> list[Patch]:
-            key = f"{name}.{kind}"
-            given = preparing.effective([patch for source in (self.patches, *sources) for patch in source.get(key, ())])
-            if kind == "weight" and given and branches.runs_beside(layer, given):  # which goes by their shapes
-                return given
-            return [each for patch in given for each in self._verdicts.fitted(key, getattr(layer, kind).shape, patch)]
-
-        return stack("weight"), stack("bias")
-
-    def needs(self) -> memory_needs.Needs:
+    def needs(self) -> Needs:
         """Device memory beyond the weights."""
         if comfy.model_management.is_device_cpu(self.load_device):
-            return memory_needs.Needs()
-        if self._needs is None or self._needs[0] != self.patches_uuid:
-            each = [
-                memory_needs.of(
-                    layer, *self._stacks(name, layer, *self.hook_patches.values()), self._compute_dtype(layer)
-                )
-                for name, layer in self.owned_layers().items()
-            ]
-            self._needs = self.patches_uuid, memory_needs.together(each)
-        return self._needs[1]
-
-    def _factor_bytes(self) -> int:
-        if not self._loaded.factors_on_device or comfy.model_management.is_device_cpu(self.load_device):
-            return 0
-        return sum(ready.nbytes for *_, ready in self._loaded.prepared.values())
-
-    def _share(self, share: float) -> float:
-        return float(share * comfy.model_management.get_total_memory(self.load_device))
+            return Needs()
+        if self._needs_version != host.patches_version(self):
+            by_layer = []
+            for name, layer in owned_layers(self).items():
+                stacks = self._stacks_of(name, layer, *host.all_hook_stacks(self))
+                by_layer.append(memory_needs.of(layer, stacks, self._compute_dtype_of(layer)))
+            self._needs = memory_needs.together(by_layer)
+            self._needs_version = host.patches_version(self)
+        return self._needs
 
     def model_size(self) -> int:
-        size: int = super().model_size() - getattr(self.model, "nibble_elsewhere", 0)  # on other ranks
-        return size if self._holding else size + sum(self.needs())
+        """ComfyUI's loading code sees the weights only: `partially_load` has set the rest aside."""
+        state = model_state.of(self.model)
+        weight_bytes = super().model_size() - state.bytes_elsewhere
+        return weight_bytes if state.is_planning else weight_bytes + sum(self.needs())
 
     def loaded_size(self) -> int:
-        size: int = super().loaded_size()
-        return size + self._factor_bytes()
+        return super().loaded_size() + self._factor_bytes()
+
+    def _factor_bytes(self) -> int:
+        if not self._installed.are_on_device or comfy.model_management.is_device_cpu(self.load_device):
+            return 0
+        return sum(prepared.ready.nbytes for prepared in self._installed.prepared.values())
+
+    def _device_bytes(self) -> int:
+        return int(comfy.model_management.get_total_memory(self.load_device))
+
+    def _room_for_weights(self, budget: float) -> float:
+        """Sets aside the scratch memory, and the patches' factors if they fit. If not, they travel on each call."""
+        needs = self.needs()
+        room = budget - needs.scratch
+        room_for_factors = FACTORS_IN_USE * self._device_bytes() if self.is_dynamic() else room
+        factors_fit = needs.factors <= room_for_factors
+        if self._installed.are_on_device != factors_fit:
+            self._installed.are_on_device = factors_fit
+            self._installed.prepared = {}
+        if factors_fit:
+            room -= needs.factors
+        return max(room, _NO_ROOM)
 
     # ---- Loading and unloading
 
-    @contextlib.contextmanager
-    def _held(self) -> Iterator[None]:
-        """Inside, ComfyUI's code sees the weights' size only, and its moves and pins pass our layers by."""
-        layers = () if self._holding else [layer for layer in self.model.modules() if isinstance(layer, Stored)]
-        before, self._holding = self._holding, True
-        for layer in layers:
-            vars(layer)["held"] = True
-        try:
-            yield
-        finally:
-            self._holding = before
-            for layer in layers:
-                vars(layer)["held"] = False
-
     @watching.in_use()
-    def partially_load(self, device_to: torch.device, extra_memory: float = 0, *args: Any, **kwargs: Any) -> Any:
+    def partially_load(
+        self, device_to: torch.device, extra_memory: float = 0, *args: Any, **kwargs: Any
+    ) -> float | None:
         self.require_unchanged()
-        loaded, needs, used = self._loaded, self.needs(), self.model.model_loaded_weight_memory
-        room = used + self._factor_bytes() + extra_memory - needs.scratch
-        factors_fit = needs.factors <= (self._share(FACTORS_IN_USE) if self.is_dynamic() else room)
-        if loaded.factors_on_device != factors_fit:
-            loaded.factors_on_device, loaded.prepared = factors_fit, {}
-        room = max(room - needs.factors * factors_fit, 0.1)  # to ComfyUI, 0 means no limit
-        self._switching = True
-        try:
-            with self._held():
-                result = super().partially_load(device_to, room - used, *args, **kwargs)
-        finally:
-            self._switching = False
+        loaded_bytes = host.loaded_weight_bytes(self)
+        room = self._room_for_weights(loaded_bytes + self._factor_bytes() + extra_memory)
+        with placing.planning(self.model):
+            newly_loaded = super().partially_load(device_to, room - loaded_bytes, *args, **kwargs)
         if not self.is_dynamic():  # which always goes through `load`
-            self._attach(self.owned_layers())
-        return result
+            self._install(owned_layers(self))
+        return newly_loaded
 
     def load(self, device_to: torch.device | None = None, *args: Any, **kwargs: Any) -> None:
-        self._switching = False
-        if self._loaded.patches_uuid != self.patches_uuid:
-            self._release()
-        self._loaded.blocks = list(prefetch.blocks(self.model)) if self.is_dynamic() else []
-        paged: list[Any] = list(filter(is_paged, stored_layers(self.model).values()))
-        in_vram = [(layer, layer._v, layer._v_signature) for layer in paged]
-        with self._held():
+        if not self._has_its_patches_installed:
+            self._uninstall()
+        model_state.of(self.model).prefetched_blocks = list(prefetch.blocks(self.model)) if self.is_dynamic() else []
+        residency = dynamic_vram.Residency(packed_layers(self.model).values())
+        with placing.planning(self.model):
             super().load(device_to, *args, **kwargs)
-        for layer, address, signature in in_vram:  # DynamicVRAM forgets what is resident when the patches change
-            if getattr(layer, "_v", None) is address and layer.is_stored:
-                layer._v_signature = signature
-        self._loaded.patches_uuid = self.patches_uuid
-        self._place(device_to or self.load_device, self.offload_device)
-        self._attach(self.owned_layers())
+        residency.restore(unchanged=packed_layers(self.model).values())
+        self._installed.version = host.patches_version(self)
+        self._carry_out_plan(device_to or self.load_device, self.offload_device)
 
-    def partially_unload(self, device_to: torch.device | None, *args: Any, **kwargs: Any) -> Any:
-        with self._held():
+    def partially_unload(self, device_to: torch.device | None, *args: Any, **kwargs: Any) -> int:
+        with placing.planning(self.model):
             freed = super().partially_unload(device_to, *args, **kwargs)
         if not self.is_dynamic():
-            self._place(self.load_device, device_to)
-            self._attach(self.owned_layers())
+            self._carry_out_plan(self.load_device, device_to or self.offload_device)
         return freed
 
     def unpatch_model(self, device_to: torch.device | None = None, unpatch_weights: bool = True) -> None:
+        """`partially_load` calls this to make way for other patches. Our weights then stay where they are."""
+        is_part_of_a_load = model_state.of(self.model).is_planning
         if unpatch_weights:
-            self._release()
-        with self._held():
+            self._uninstall()
+        with placing.planning(self.model):
             super().unpatch_model(device_to, unpatch_weights)
-        if unpatch_weights and not self._switching:
-            for name, layer in stored_layers(self.model).items():
-                self._unpin(name)
-                layer.streamed = is_paged(layer)
-                if device_to is not None:
-                    layer.place(device_to)
+        if unpatch_weights and not is_part_of_a_load:
+            placing.unload(self.model, device_to)
 
-    def detach(self, unpatch_all: bool = True) -> Any:
-        """ComfyUI unloads through whichever clone it last loaded, so a callback on one clone would miss it."""
-        model = super().detach(unpatch_all)
-        if unpatch_all and hasattr(model, "nibble_on_unload"):
-            model.nibble_on_unload(model)
-        return model
+    def revised_load_list(self, entries: list[LoadEntry]) -> list[LoadEntry]:
+        owned = owned_layers(self)
+        revised = []
+        for entry in entries:
+            if entry.name not in owned:
+                revised.append(entry)
+            elif not owned[entry.name].placement.is_sharded:
+                others = {name: tensor for name, tensor in entry.parameters.items() if name not in OWN_PARAMETERS}
+                revised.append(entry._replace(parameters=others))
+        return _for_dynamic_vram(self.model, revised) if self.is_dynamic() else revised
 
-    def _unpin(self, name: str) -> None:
-        for key in {f"{name}.weight", f"{name}.bias"} & self.pinned:
-            super().unpin_weight(key)
+    def _carry_out_plan(self, device: torch.device, offload_device: torch.device) -> None:
+        if self.patches and not self.is_dynamic():
+            self._merge_postponed_patches()
+        placing.place(self, device, offload_device)
+        self._install(owned_layers(self))
 
-    def _place(self, device: torch.device, offload_device: Any) -> None:
-        self._merge_small_layers()
-        layers, host = stored_layers(self.model), comfy.model_management
-        for layer in [layers.pop(name) for name in list(layers) if layers[name].sharded]:
-            layer.streamed = True
-            layer.place(device)
-        for name, layer in layers.items():  # make room first
-            if self.is_dynamic():
-                layer.streamed = is_paged(layer)
-            else:
-                layer.streamed = self.model.model_lowvram and not getattr(layer, "comfy_patched_weights", False)
-            if not layer.streamed or f"{name}.weight" in self.pinned:
-                continue
-            has_room = host.TOTAL_PINNED_MEMORY + layer.weight.nbytes <= host.MAX_PINNED_MEMORY
-            # Pinning reads the file. A model whose file has changed must still make way for the next one.
-            if not self.is_dynamic() and has_room and not any(f.has_changed() for f in weights.files_of([layer.home])):
-                weights.keep([layer.home])
-                layer.place(offload_device, pinnable=True)
-                super().pin_weight_to_device(f"{name}.weight")
-                super().pin_weight_to_device(f"{name}.bias")  # ComfyUI passes over one that is None
-            if f"{name}.weight" not in self.pinned:
-                layer.place(offload_device)
-        for name, layer in layers.items():
-            if not layer.streamed:
-                self._unpin(name)
-                layer.place(device)
-
-    # ---- Patches
-
-    def _release(self) -> None:
-        self.model.nibble_loaded = Loaded(factors_on_device=self._loaded.factors_on_device)
-        for layer in stored_layers(self.model).values():
-            preparing.install(layer, Prepared())
-
-    def cleanup(self) -> None:
-        """Sampling has ended. Large factors make way for the VAE or a second model, and the next load brings them."""
-        super().cleanup()
-        self._verdicts.forget_all_but(self.patches.values())
-        loaded = self._loaded
-        if self.is_dynamic() and loaded.patches_uuid == self.patches_uuid:
-            if self._factor_bytes() > self._share(FACTORS_IDLE):
-                loaded.prepared = {}
-                for name, layer in self.owned_layers().items():
-                    preparing.install(layer, preparing.unprepared(name, *self._stacks(name, layer)))
-
-    def _merge_small_layers(self) -> None:
-        if self.is_dynamic() or not self.patches:
-            return
+    def _merge_postponed_patches(self) -> None:
+        """Models read some plain or resized weights directly, so their patches must not be left for the cast."""
         for name, layer in self.model.named_modules():
             key = f"{name}.weight"
-            if key in self.patches and isinstance(layer, Stored) and not self.owner(key):
-                if postponed := [f for f in layer.weight_function if hasattr(f, "is_lowvram_patch")]:
-                    layer.weight_function = [f for f in layer.weight_function if f not in postponed]
-                    self._unpin(name)
-                    self.patch_weight_to_device(key)
+            if key not in self.patches or not isinstance(layer, PackedLayer) or self.owns(key):
+                continue
+            if take_postponed_patches(layer):
+                for parameter in OWN_PARAMETERS:
+                    host.unpin(self, f"{name}.{parameter}")
+                self.patch_weight_to_device(key)
 
-    def _attach(self, layers: dict[str, Stored]) -> None:
-        loaded = self._loaded
-        if loaded.patches_uuid != self.patches_uuid:
-            return  # a clone that shares the layers and is not the loaded one
-        hooks = self.get_combined_hook_patches(self.current_hooks)
-        loaded.hooked = {key.rpartition(".")[0] for key in hooks}
-        for name, layer in layers.items():
-            preparing.install(layer, self._prepared(name, layer, *self._stacks(name, layer, hooks)))
+    # ---- Callbacks
 
-    def _prepared(self, name: str, layer: Stored, weight: Sequence[Patch], bias: Sequence[Patch]) -> Prepared:
-        if not weight and not bias:
-            return Prepared()
-        loaded, both = self._loaded, [*weight, *bias]
-        device = self.load_device if loaded.factors_on_device else self.offload_device
-        key, strengths = (name, device, *(id(patch[1]) for patch in both)), [patch[0] for patch in both]
-        if key not in loaded.prepared or loaded.prepared[key][0] != strengths:
-            ready = preparing.prepare(name, layer, weight, bias, device, self._compute_dtype(layer))
-            loaded.prepared[key] = strengths, both, ready  # `both` keeps the ids in the key from being reused
-        return loaded.prepared[key][2]
+    def _on_clone(self, clone: ModelPatcher) -> None:
+        host.mix_in(clone, PackedPatcher)  # a clone without DynamicVRAM is a plain ModelPatcher
+        host.inherit_size(cast(PackedPatcher, clone), self)
 
-    def _follow_hooks(self) -> None:
-        hooks = self.get_combined_hook_patches(self.current_hooks)
-        names = self._loaded.hooked | {key.rpartition(".")[0] for key in hooks}
-        self._attach({name: layer for name in names if (layer := self.owner(f"{name}.weight"))})
+    def _on_cleanup(self) -> None:
+        """Sampling has ended. Large factors make way for the VAE or a second model, and the next load brings them."""
+        self._verdicts.forget_all_but(self.patches.values())
+        if self.is_dynamic() and self._has_its_patches_installed:
+            if self._factor_bytes() > FACTORS_IDLE * self._device_bytes():
+                self._drop_prepared()
 
-    def patch_hooks(self, hooks: Any) -> None:
-        super().patch_hooks(hooks)
-        self._follow_hooks()
-
-    def unpatch_hooks(self, *args: Any, **kwargs: Any) -> None:
-        super().unpatch_hooks(*args, **kwargs)
-        self._follow_hooks()
+    def _on_detach(self, is_unloaded: bool) -> None:
+        if not is_unloaded:
+            return
+        state = model_state.of(self.model)
+        if state.is_planning:  # the load has failed
+            placing.unload(self.model, self.offload_device)
+        if state.on_unload is not None:
+            state.on_unload(self.model)
 
 
-@functools.cache
-def _mixed_into(host_class: type) -> type:
-    return host_class if issubclass(host_class, Patcher) else type(host_class.__name__, (Patcher, host_class), {})
+Patcher = PackedPatcher  # OLD
 
 
-def _on_clone(parent: Any, clone: Any) -> None:
-    clone.__class__ = _mixed_into(clone.__class__)  # a clone without DynamicVRAM is a plain ModelPatcher
-    clone.size = parent.size
-    if not hasattr(clone.model, "nibble_loaded"):  # another pack's factory made the model
-        clone.model.nibble_loaded = Loaded()
+def _is_denoiser(model: Module) -> bool:
+    """Only these are called through `apply_model`, and so through our wrappers."""
+    return hasattr(model, "diffusion_model")
 
 
-def adopt(patcher: Any, compute: str = "auto") -> None:
-    """Make a patcher, whose model was built from our operations, and all its clones handle stored weights."""
+def _for_dynamic_vram(model: Module, entries: list[LoadEntry]) -> list[LoadEntry]:
+    """Its first entries are the last to be evicted. It loads a layer of size 0 for good, and merges its patches."""
+    order = prefetch.residency_order(model_state.of(model).prefetched_blocks) if _is_denoiser(model) else {}
+    revised = []
+    for entry in entries:
+        is_plain = isinstance(entry.layer, PackedLayer) and not entry.layer.is_packed  # models may read it directly
+        first_criterion = order.get(entry.layer, -math.inf)
+        revised.append(entry._replace(order=(first_criterion, *entry.order), size=0 if is_plain else entry.size))
+    return revised
+
+
+def _watched_step(executor: Executor, *args: object, **kwargs: object) -> object:
+    """A wrapper of `apply_model`. Prefetching and compiled graphs read weights outside their layers' calls."""
+    patcher = host.sampling_patcher(executor.class_obj)
+    with watching.in_use():
+        for file in patcher.mapped_files if isinstance(patcher, PackedPatcher) else ():
+            file.keep()
+        return executor(*args, **kwargs)
+
+
+def adopt(patcher: ModelPatcher, compute: str = "auto") -> None:
+    """Make a patcher, whose model was built from our operations, and all its clones handle packed weights."""
     if patcher.loaded_size():  # some of ComfyUI's loaders send a model straight to the device
         comfy.model_management.unload_model_and_clones(patcher)
-    patcher.__class__ = _mixed_into(patcher.__class__)
-    patcher.size, patcher._needs, patcher.model.nibble_loaded = 0, None, Loaded()
-    patcher.remove_callbacks_with_key(CallbacksMP.ON_CLONE, KEY)
-    patcher.add_callback_with_key(CallbacksMP.ON_CLONE, KEY, _on_clone)
-    patcher.remove_wrappers_with_key(WrappersMP.APPLY_MODEL, KEY)
-    patcher.add_wrapper_with_key(WrappersMP.APPLY_MODEL, KEY, calls.watched_step)
-    patcher.add_wrapper_with_key(WrappersMP.APPLY_MODEL, KEY, prefetch.by_block)
-    if not hasattr(patcher.model, "diffusion_model") and stored_layers(patcher.model):
-        calls.watch_entries(patcher.model)
-    matrices = [layer for layer in patcher.model.modules() if isinstance(layer, Matrices)]
-    sources = {layer: arranged.source(layer.weight) for layer in matrices}
-    formats = {layer: ggml.packed(source).format for layer, source in sources.items() if ggml.is_ggml(source)}
-    in_blocks = {
-        layer: (fmt, layer.weight.numel()) for layer, fmt in formats.items() if fmt.name not in weights.NUMBERS
+    host.mix_in(patcher, PackedPatcher)
+    adopted = cast(PackedPatcher, patcher)
+    host.forget_size(adopted)
+    adopted._needs_version = None
+    model_state.of(patcher.model).installed = model_state.InstalledPatches()
+    _add_hooks(patcher)
+    if not _is_denoiser(patcher.model) and packed_layers(patcher.model):
+        calls.watch_entry_points(patcher.model)
+    _choose_arithmetic(patcher.model, compute)
+
+
+def _add_hooks(patcher: ModelPatcher) -> None:
+    """Clones inherit them. ComfyUI passes each callback the patcher first, so a method can be one."""
+    callbacks = {
+        CallbacksMP.ON_CLONE: PackedPatcher._on_clone,
+        CallbacksMP.ON_CLEANUP: PackedPatcher._on_cleanup,
+        CallbacksMP.ON_DETACH: PackedPatcher._on_detach,
     }
-    fast = compute_option.wants_fast(compute, list(in_blocks.values()), compute_option.share_of(patcher.model))
+    for event, callback in callbacks.items():
+        patcher.remove_callbacks_with_key(event, KEY)
+        patcher.add_callback_with_key(event, KEY, callback)
+    patcher.remove_wrappers_with_key(WrappersMP.APPLY_MODEL, KEY)
+    patcher.add_wrapper_with_key(WrappersMP.APPLY_MODEL, KEY, _watched_step)
+    patcher.add_wrapper_with_key(WrappersMP.APPLY_MODEL, KEY, prefetch.by_block)
+
+
+def _choose_arithmetic(model: Module, compute: str) -> None:
+    """Only quantized blocks are ever multiplied in 8 bits."""
+    matrices = [layer for layer in model.modules() if isinstance(layer, Matrices)]
+    quantized = {}
     for layer in matrices:
-        layer.fast = fast and layer in in_blocks
+        fmt = weights.block_format(layer.weight)
+        if fmt is not None and fmt.name not in weights.NUMBERS:
+            quantized[layer] = fmt, layer.weight.numel()
+    is_fast = compute_option.wants_fast(compute, quantized.values(), model_state.of(model).error_share)
+    for layer in matrices:
+        layer.fast = is_fast and layer in quantized

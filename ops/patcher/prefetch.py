@@ -7,34 +7,44 @@ import contextlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import comfy.model_management
-import comfy.model_prefetch
 import torch
 from torch.nn import Module
+
+from comfy_nibble.ops.host import dynamic_vram
+from comfy_nibble.ops.host.layers import is_castable
+from comfy_nibble.ops.host.patcher import sampling_patcher
+from comfy_nibble.ops.host.types import Executor
+from comfy_nibble.ops.modules import model_state
 
 LARGEST_BLOCK = 512 << 20  # each stream keeps a buffer of a block's size, so a larger one goes in parts
 CONTAINERS = (torch.nn.ModuleList, torch.nn.ModuleDict, torch.nn.Sequential)
 
 
-def _sizes(module: Module) -> dict[Module, int]:
+def _paged_sizes(module: Module) -> dict[Module, int]:
     """Of the layers that are large enough for DynamicVRAM to stream them."""
-    held = {m: m._parameters.get("weight") for m in module.modules() if hasattr(m, "comfy_cast_weights")}
-    return {layer: weight.nbytes for layer, weight in held.items() if weight is not None and weight.nbytes > 16 << 10}
+    sizes = {}
+    for layer in filter(is_castable, module.modules()):
+        weight = layer._parameters.get("weight")
+        if weight is not None and weight.nbytes > dynamic_vram.SMALLEST_PAGED:
+            sizes[layer] = weight.nbytes
+    return sizes
 
 
-def blocks(module: Module, repeated: bool = False) -> Iterator[Module]:
+def blocks(module: Module, is_in_a_list: bool = False) -> Iterator[Module]:
     """The outermost members of the model's lists that have several streamed layers."""
     for child in module.children():
-        sizes = _sizes(child)
+        sizes = _paged_sizes(child)
         if len(sizes) < 2:
             continue
-        if isinstance(child, CONTAINERS) or not repeated or sum(sizes.values()) > LARGEST_BLOCK:
-            yield from blocks(child, repeated or isinstance(child, CONTAINERS))
-        else:
+        if isinstance(child, CONTAINERS):
+            yield from blocks(child, is_in_a_list=True)
+        elif is_in_a_list and sum(sizes.values()) <= LARGEST_BLOCK:
             yield child
+        else:
+            yield from blocks(child, is_in_a_list)
 
 
-def ranks(blocks: Iterable[Module]) -> dict[Module, int]:
+def residency_order(blocks: Iterable[Module]) -> dict[Module, int]:
     """The order in which layers should stay resident, lowest first.
 
     A transfer hides behind one block only, and a model's blocks take about equally long. So whatever the budget, each
@@ -42,63 +52,23 @@ def ranks(blocks: Iterable[Module]) -> dict[Module, int]:
     """
     order = {}
     for block in blocks:
-        sizes = _sizes(block)
-        left = sum(sizes.values())
+        sizes = _paged_sizes(block)
+        left_to_stream = sum(sizes.values())
         for layer in sorted(sizes, key=sizes.__getitem__):
-            order[layer] = sizes[layer] // 2 - left
-            left -= sizes[layer]
+            order[layer] = sizes[layer] // 2 - left_to_stream
+            left_to_stream -= sizes[layer]
     return order
 
 
-class Step:
-    """One call of the model, during which at most one block is open."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self.block: Module | None = None
-        self.spare_buffers: dict[Any, Any] = {}
-
-    def open(self, block: Module, inputs: Any) -> None:
-        if self.block is not None or any(getattr(layer, "_prefetch", None) for layer in block.modules()):
-            return  # the model's own code has a queue
-        self.queue = comfy.model_prefetch.make_prefetch_queue([block], self.device, {"prefetch_dynamic_vbars": True})
-        if self.queue is None:
-            return
-        comfy.model_prefetch.prefetch_queue_pop(self.queue, self.device, block)
-        self.block, self.stream = block, self.queue[0][0]
-        self._swap_buffers()
-
-    def close(self, block: Module | None, *_: Any) -> None:
-        if block is not None and block is self.block:
-            self.block = None
-            self._swap_buffers()
-            comfy.model_prefetch.prefetch_queue_pop(self.queue, self.device, None)
-
-    def _swap_buffers(self) -> None:
-        """An open block may call a layer from elsewhere (an adapter, say), which ComfyUI would stream over the block's
-        own weights. So the stream's buffer is on loan to the block, and such a layer gets a second one."""
-        buffers = comfy.model_management.STREAM_AIMDO_CAST_BUFFERS
-        taken, given = buffers.pop(self.stream, None), self.spare_buffers.pop(self.stream, None)
-        if taken is not None:
-            self.spare_buffers[self.stream] = taken
-        if given is not None:
-            buffers[self.stream] = given
-
-    def end(self) -> None:
-        self.close(self.block)
-        if self.spare_buffers:  # the device may still be reading them
-            comfy.model_management.synchronize()
-
-
-def by_block(executor: Any, *args: Any, **kwargs: Any) -> Any:
+def by_block(executor: Executor, *args: object, **kwargs: object) -> Any:
     """A wrapper of `apply_model`."""
-    patcher = executor.class_obj.current_patcher
+    patcher = sampling_patcher(executor.class_obj)
     if patcher is None or not patcher.is_dynamic() or torch.is_grad_enabled():
         return executor(*args, **kwargs)
-    step = Step(patcher.load_device)
+    prefetcher = dynamic_vram.Prefetcher(patcher.load_device)
     with contextlib.ExitStack() as stack:
-        stack.callback(step.end)
-        for block in patcher.blocks():
-            stack.enter_context(block.register_forward_pre_hook(step.open))
-            stack.enter_context(block.register_forward_hook(step.close))
+        stack.callback(prefetcher.end)
+        for block in model_state.of(patcher.model).prefetched_blocks:
+            stack.enter_context(block.register_forward_pre_hook(lambda called, _: prefetcher.open(called)))
+            stack.enter_context(block.register_forward_hook(lambda called, *_: prefetcher.close(called)))
         return executor(*args, **kwargs)

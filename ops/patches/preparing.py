@@ -1,153 +1,154 @@
 """ComfyUI's patches, run without touching the stored weight: as branches beside it, or merged into a decoded copy."""
 
-import copy
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import comfy.lora
 import torch
-from comfy.weight_adapter import LoHaAdapter, LoRAAdapter, WeightAdapterBase
 from torch import Tensor
 
+from comfy_nibble.kernels import low_rank
 from comfy_nibble.ops import weights
-from comfy_nibble.ops.modules.packed_layer import Stored
-from comfy_nibble.ops.patches import branches
-from comfy_nibble.ops.patches.branches import Branch, runs_beside
+from comfy_nibble.ops.host import adapters
+from comfy_nibble.ops.host.adapters import LoHaFactors, LoRAFactors, Stack
+from comfy_nibble.ops.host.adapters import Patch as Patch  # OLD2
+from comfy_nibble.ops.modules.packed_layer import LayerPatches, PackedLayer, PatchFunction
+from comfy_nibble.ops.patches import factoring
+from comfy_nibble.ops.patches.factoring import Window
 
-Patch = branches.Patch
+_GAIN_BYTES = 8  # for each row of a DoRA: a gain and a shift, in float32
 
 
-@dataclass(frozen=True, eq=False)
-class Merge:
-    """An entry of `weight_function`: ComfyUI's own arithmetic, on the copy that it is given."""
+class LayerStacks(NamedTuple):
+    """The patches that one layer is given."""
 
-    key: str
-    patches: Sequence[Patch]
-    on_copy: bool = False  # under DynamicVRAM, a bias function is given the resident bias
+    name: str
+    of_weight: Sequence[Patch]
+    of_bias: Sequence[Patch]
 
-    def __call__(self, weight: Tensor) -> Tensor:
-        weight = weight.clone() if self.on_copy else weight
-        merged = weight if _rounds_once(self.patches) else weight.float()
-        needs_base = any(_kind(patch) == "model_as_lora" for patch in self.patches)
-        base = {self.key: [(merged.clone(),)]} if needs_base else None
+
+class Merge(PatchFunction):
+    """ComfyUI's own arithmetic, on the tensor that it is given unless `on_copy`."""
+
+    def __init__(self, key: str, stack: Stack, on_copy: bool = False) -> None:
+        self.key = key
+        self.patches = adapters.with_usable_values(stack)
+        self.on_copy = on_copy
+        self._needs_float32 = not _rounds_once(self.patches)
+        self._needs_original = any(patch.needs_original for patch in self.patches)
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        values = tensor.clone() if self.on_copy else tensor
+        if self._needs_float32:
+            values = values.float()
+        original = values.clone() if self._needs_original else None
         # A factor may lie outside float16's range although the product does not.
-        of_factors = torch.float32 if merged.dtype is torch.float16 else merged.dtype
+        factor_dtype = torch.float32 if values.dtype is torch.float16 else values.dtype
         if not torch.compiler.is_compiling():
-            weights.keep(weights.tensors_in(self.patches))  # another model's weights
-        patched: Tensor = comfy.lora.calculate_weight(self.patches, merged, self.key, of_factors, base)
-        return patched.to(weight.dtype)
+            weights.keep(adapters.tensors_in(self.patches))  # another model's weights
+        return adapters.merged(self.key, values, self.patches, factor_dtype, original).to(tensor.dtype)
 
 
-@dataclass(frozen=True, eq=False)
-class Replace:
-    """An entry of `bias_function`: the bias with its patches, worked out once."""
+class Replace(PatchFunction):
+    """The bias with its patches, worked out once."""
 
-    value: Tensor
+    def __init__(self, patched: Tensor) -> None:
+        self.patched = patched
 
-    def __call__(self, bias: Tensor) -> Tensor:
-        return self.value.to(bias, copy=True)  # not in place: under DynamicVRAM, `bias` is the resident one
-
-
-class Prepared(NamedTuple):
-    """One layer's patches, ready to run."""
-
-    weight_function: tuple[Merge, ...] = ()
-    bias_function: tuple[Replace | Merge, ...] = ()
-    branches: tuple[Branch, ...] = ()
-    nbytes: int = 0  # on the device
-
-
-def _kind(patch: Patch) -> str | None:
-    value = patch[1]
-    return value[0] if isinstance(value, tuple) and isinstance(value[0], str) else None
+    def __call__(self, tensor: Tensor) -> Tensor:
+        return self.patched.to(tensor, copy=True)  # not in place: under DynamicVRAM, `tensor` is the resident bias
 
 
 def _rounds_once(patches: Sequence[Patch]) -> bool:
     """One addition rounds a 16-bit weight no more than a dense model's merge does, so it needs no float32 copy."""
-    if len(patches) != 1 or patches[0][2] != 1:
+    if len(patches) != 1 or patches[0].strength_model != 1:
         return False
-    adapter = patches[0][1]
-    if type(adapter) is LoHaAdapter:
-        return adapter.weights[7] is None  # DoRA's norms
-    return type(adapter) is LoRAAdapter and branches.magnitudes(patches[0]) is None
+    factors = adapters.factors_of(patches[0].value)
+    return isinstance(factors, LoRAFactors | LoHaFactors) and factors.dora_scale is None
 
 
-def effective(patches: Sequence[Patch]) -> list[Patch]:
+def effective(stack: Stack) -> list[Patch]:
     """Without those that a merge node adds for blocks that it leaves alone."""
-    return [p for p in patches if not (isinstance(p[1], list) and p[0] == 0 and p[2] == 1 and p[4] is None)]
+
+    def does_nothing(patch: Patch) -> bool:
+        return patch.is_merge and patch.strength == 0 and patch.strength_model == 1 and patch.function is None
+
+    return [patch for patch in adapters.named(stack) if not does_nothing(patch)]
 
 
-def _factors(patches: Sequence[Patch]) -> list[Tensor]:
-    """Adapters are small and stay on the device. A full diff, or another model's weight, travels on each call."""
-    return list(weights.tensors_in([patch[1] for patch in patches if isinstance(patch[1], WeightAdapterBase)]))
+# ---- Beside the matmul, or merged
 
 
-def _moved(patch: Patch, device: torch.device) -> Patch:
-    if not isinstance(patch[1], WeightAdapterBase):
-        return patch
-    adapter = copy.copy(patch[1])
-    adapter.weights = tuple(item.to(device) if isinstance(item, Tensor) else item for item in adapter.weights)
-    return patch[0], adapter, *patch[2:]
+def can_fold(layer: PackedLayer) -> bool:
+    """Whether the kernels can add up @ down to the weight's rows as they decode them."""
+    rows = weights.matrix(layer.weight)
+    return rows is not None and low_rank.can_fold(rows.format)
 
 
-def lasting_bytes(layer: Stored, patches: Sequence[Patch], bias_patches: Sequence[Patch], dtype: torch.dtype) -> int:
-    """What `prepare` will keep on the device."""
-    beside = runs_beside(layer, patches)
-    factors = sum(t.numel() * dtype.itemsize if beside else t.nbytes for t in _factors(patches))
-    gains = [norms.numel() for patch in patches if beside and (norms := branches.magnitudes(patch)) is not None]
-    return factors + sum(gains) * (8 - dtype.itemsize) + (layer.bias.numel() * dtype.itemsize if bias_patches else 0)
+def runs_beside(layer: PackedLayer, patches: Sequence[Patch]) -> bool:
+    """All or none: the order of the patches matters as soon as one of them is merged."""
+    return layer.takes_branches and all(_can_be_a_branch(layer, patch) for patch in patches)
 
 
-def prepare(
-    name: str,
-    layer: Stored,
-    patches: Sequence[Patch],
-    bias_patches: Sequence[Patch],
-    device: torch.device,
-    dtype: torch.dtype,
-) -> Prepared:
-    ready = Prepared(nbytes=lasting_bytes(layer, patches, bias_patches, dtype))
+def _can_be_a_branch(layer: PackedLayer, patch: Patch) -> bool:
+    if patch.strength_model != 1 or patch.function is not None:
+        return False
+    window = Window.of(patch)
+    if isinstance(layer, torch.nn.Embedding) and (patch.offset is not None or not adapters.is_plain_lora(patch.value)):
+        return False
+    if window.columns and factoring.dora_norms(patch) is not None:
+        return False
+    if factoring.is_loha(patch) and not can_fold(layer):  # at many tokens its rank would cost more than merging
+        return False
+    return factoring.added_shape(patch) == window.shape_in(layer.weight.shape)
 
-    def bias() -> Tensor:
+
+# ---- Getting them ready
+
+
+def lasting_bytes(layer: PackedLayer, stacks: LayerStacks, dtype: torch.dtype) -> int:
+    """What `prepare` keeps on the device. A full diff, or another model's weight, travels on each call instead."""
+    values = [patch.value for patch in stacks.of_weight if adapters.is_adapter(patch.value)]
+    factors = list(adapters.tensors_in(values))
+    bias_bytes = layer.bias.numel() * dtype.itemsize if stacks.of_bias and layer.bias is not None else 0
+    if not runs_beside(layer, stacks.of_weight):
+        return bias_bytes + sum(factor.nbytes for factor in factors)
+    dora_rows = sum(norms.numel() for norms in map(factoring.dora_norms, stacks.of_weight) if norms is not None)
+    numbers = sum(factor.numel() for factor in factors) - dora_rows
+    return bias_bytes + numbers * dtype.itemsize + dora_rows * _GAIN_BYTES
+
+
+def prepare(layer: PackedLayer, stacks: LayerStacks, device: torch.device, dtype: torch.dtype) -> LayerPatches:
+    weight_key = f"{stacks.name}.weight"
+
+    def patched_bias() -> Tensor:
         if layer.bias is None:
             return torch.zeros(len(layer.weight), device=device)
-        return Merge(f"{name}.bias", bias_patches)(layer.bias.to(device, torch.float32, copy=True))
+        return Merge(f"{stacks.name}.bias", stacks.of_bias)(layer.bias.to(device, torch.float32, copy=True))
 
     def weight_after(earlier: Sequence[Patch]) -> Tensor:
         weights.keep([layer.weight])
-        return Merge(f"{name}.weight", earlier)(weights.decoded(weights.moved(layer.weight, device), torch.float32))
+        return Merge(weight_key, earlier)(weights.decoded(weights.moved(layer.weight, device), torch.float32))
 
-    if bias_patches:
-        ready = ready._replace(bias_function=(Replace(bias().to(dtype)),))
-    if not patches:
+    ready = LayerPatches(nbytes=lasting_bytes(layer, stacks, dtype))
+    if stacks.of_bias:
+        ready = ready._replace(on_bias=Replace(patched_bias().to(dtype)))
+    if not stacks.of_weight:
         return ready
-    if runs_beside(layer, patches):
-        ready = ready._replace(branches=branches.build(patches, weight_after, bias, device, dtype))
-        if not ready.branches:  # all are of rank 0
-            return ready
-    else:
-        patches = [_moved(patch, device) for patch in patches]
-    return ready._replace(weight_function=(Merge(f"{name}.weight", patches),))
+    if not runs_beside(layer, stacks.of_weight):
+        return ready._replace(on_weight=Merge(weight_key, [_moved(patch, device) for patch in stacks.of_weight]))
+    branches = factoring.build(stacks.of_weight, weight_after, patched_bias, device, dtype)
+    if not branches:  # all are of rank 0
+        return ready
+    return ready._replace(on_weight=Merge(weight_key, stacks.of_weight), branches=branches)
 
 
-def unprepared(name: str, patches: Sequence[Patch], bias_patches: Sequence[Patch]) -> Prepared:
+def _moved(patch: Patch, device: torch.device) -> Patch:
+    return patch._replace(value=adapters.moved(patch.value, device)) if adapters.is_adapter(patch.value) else patch
+
+
+def unprepared(stacks: LayerStacks) -> LayerPatches:
     """Right but slow, and with nothing kept on the device."""
-    weight, bias = Merge(f"{name}.weight", patches), Merge(f"{name}.bias", bias_patches, on_copy=True)
-    return Prepared((weight,) if patches else (), (bias,) if bias_patches else ())
-
-
-def install(layer: Stored, ready: Prepared) -> None:
-    """Replace our patches, and the ones that ComfyUI put there, and keep the functions of others after them."""
-
-    def others(functions: Sequence[Any]) -> list[Any]:
-        return [f for f in functions if not isinstance(f, Merge | Replace) and not hasattr(f, "is_lowvram_patch")]
-
-    vars(layer).update(
-        weight_function=[*ready.weight_function, *others(layer.weight_function)],
-        bias_function=[*ready.bias_function, *others(layer.bias_function)],
-        weight_lowvram_function=None,
-        bias_lowvram_function=None,
-        branches=ready.branches,
-        comfy_force_forward=bool(ready.weight_function or ready.bias_function) or not layer.scale_names,
-    )
+    on_weight = Merge(f"{stacks.name}.weight", stacks.of_weight) if stacks.of_weight else None
+    # Under DynamicVRAM, a bias function is given the resident bias.
+    on_bias = Merge(f"{stacks.name}.bias", stacks.of_bias, on_copy=True) if stacks.of_bias else None
+    return LayerPatches(on_weight, on_bias)

@@ -7,7 +7,7 @@ import torch
 from comfy_kitchen.tensor import QuantizedTensor
 
 from comfy_nibble.loaders.model import load_model
-from comfy_nibble.ops import copying, ggml, sealing
+from comfy_nibble.ops import copying, ggml, parts, sealing
 from comfy_nibble.tests.ops.test_layout import mode, noise  # noqa: F401
 from comfy_nibble.tests.support import host_models, references
 from comfy_nibble.tests.support.host_models import QKV, flux  # noqa: F401
@@ -26,7 +26,7 @@ def quantized(kind, values):
 
 
 def stored(tensor):
-    return copying.format_of(tensor), [p.flatten().view(torch.uint8).tolist() for p in copying.planes(tensor).values()]
+    return parts.format_of(tensor), [p.flatten().view(torch.uint8).tolist() for p in parts.planes(tensor).values()]
 
 
 @pytest.mark.parametrize("kind", ERRORS)
@@ -43,9 +43,9 @@ def test_a_quantized_destination_keeps_its_format_and_takes_the_values(kind, rou
     values = noise(*SHAPE) * 50  # stale scales would show
     for source_kind in (None, *ERRORS):
         to, source = quantized(kind, noise(*SHAPE).flip(0)), quantized(source_kind, values) if source_kind else values
-        before = copying.format_of(to)
+        before = parts.format_of(to)
         route(to).copy_(source)
-        assert copying.format_of(to) == before and to.dtype == torch.float32
+        assert parts.format_of(to) == before and to.dtype == torch.float32
         assert relative_error(to.dequantize(), source.dequantize()) < ERRORS[kind]
         if source_kind in (None, kind):
             assert stored(to) == stored(quantized(kind, values))

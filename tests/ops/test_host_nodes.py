@@ -14,6 +14,7 @@ from comfy_extras import nodes_lora_extract, nodes_model_advanced, nodes_model_m
 from comfy_nibble.loaders.building import rebuilding
 from comfy_nibble.loaders.model import load_model
 from comfy_nibble.ops import ggml, weights
+from comfy_nibble.ops.modules.placement import Placement
 from comfy_nibble.tests.support import fake_gpu, gguf_files, host_models, tiny_models
 from comfy_nibble.tests.support.host_models import (
     BESIDE,
@@ -99,7 +100,7 @@ def test_a_patched_linear_compiles_without_a_graph_break(flux, other):
         host.load_models_gpu([model])
         for name, columns in ((QKV, 128), (MLP, 128), (DOWN, 512)):
             layer, x = model.get_model_object(name), noise(1, 3, columns)
-            for layer.streamed in (False, True):
+            for layer.placement in (Placement.RESIDENT, Placement.OFFLOADED):
                 torch._dynamo.reset()
                 assert_same(torch.compile(layer, backend="aot_eager", fullgraph=True)(x), layer(x))
 

@@ -19,7 +19,8 @@ import torch
 from comfy_nibble.errors import ModelFileError
 from comfy_nibble.loaders.model import load_model
 from comfy_nibble.ops import weights
-from comfy_nibble.ops.modules.packed_layer import is_paged, stored_layers
+from comfy_nibble.ops.host.dynamic_vram import is_paged
+from comfy_nibble.ops.modules.packed_layer import packed_layers
 from comfy_nibble.ops.patcher import prefetch
 from comfy_nibble.tests.support import fake_gpu, gguf_files, host_models, tiny_models
 from comfy_nibble.tests.support.host_models import (
@@ -49,7 +50,7 @@ def test_blocks_are_read_from_the_file_once_and_again_after_eviction(flux):
     with fake_gpu.device(dynamic=True) as gpu:
         model = load_model(flux.path)
         first = sample(model)
-        assert gpu.read == sum(layer.weight.nbytes for layer in stored_layers(model.model).values() if is_paged(layer))
+        assert gpu.read == sum(layer.weight.nbytes for layer in packed_layers(model.model).values() if is_paged(layer))
         once = gpu.streamed
         assert torch.equal(sample(model), first) and gpu.streamed == once
         assert model.partially_unload(model.offload_device, once // 2) >= once // 2
@@ -72,8 +73,8 @@ def test_a_step_moves_only_the_stored_bytes_of_what_is_not_resident(flux, loras)
 
 
 def on_device(model):
-    layers = stored_layers(model.model).values()
-    resident = sum(host.module_size(layer) for layer in layers if not layer.streamed)
+    layers = packed_layers(model.model).values()
+    resident = sum(host.module_size(layer) for layer in layers if not layer.placement.is_streamed)
     return resident + sum(t.nbytes for layer in layers for branch in layer.branches for t in (branch.up, branch.down))
 
 
@@ -82,7 +83,7 @@ def test_weights_factors_and_scratch_stay_within_the_budget(flux, share):
     budget = int(flux.size * share)
     with fake_gpu.device(dynamic=False, budget=budget):
         plain = load_model(flux.path, "exact")
-        largest = max(layer.weight.numel() for layer in stored_layers(plain.model).values())
+        largest = max(layer.weight.numel() for layer in packed_layers(plain.model).values())
         for model in (plain, patched(plain, PLAIN, SLICES, host_models.lora(QKV, 384, 128, 32)), plain):
             sample(model)
             assert on_device(model) <= model.loaded_size() <= budget - 4 * largest
@@ -92,7 +93,7 @@ def test_reported_sizes_are_true(flux):
     with fake_gpu.device(dynamic=False):
         model = load_model(flux.path, "exact")
         stored = sum(t.nbytes for t in model.model.state_dict().values())
-        largest = max(layer.weight.numel() for layer in stored_layers(model.model).values())
+        largest = max(layer.weight.numel() for layer in packed_layers(model.model).values())
         assert 0.95 < stored / flux.size < 1.1
         assert model.model_size() == model.clone().clone().model_size() == stored + 4 * largest
         with_lora, factors = patched(model, PLAIN), sum(t.nbytes for t in PLAIN.values() if t.ndim)
@@ -109,7 +110,7 @@ def test_unloading_returns_to_the_file_and_unpins(flux, mode):
     with fake_gpu.MODES[mode](flux.size):
         model, pinned = load_model(flux.path), host.TOTAL_PINNED_MEMORY
         sample(model)
-        layers = stored_layers(model.model).values()
+        layers = packed_layers(model.model).values()
         assert not any(weights.file_of(layer.weight) for layer in layers)
         assert (host.TOTAL_PINNED_MEMORY > pinned) == (mode == "lowvram")
         host.unload_all_models()
@@ -162,7 +163,7 @@ def test_any_family_is_prefetched_by_block(family, tmp_path):
     with fake_gpu.device(dynamic=True, budget=path.stat().st_size // 4) as gpu:
         model = load_model(path)
         host.load_models_gpu([model])
-        in_blocks = [layer for name, layer in stored_layers(model.model).items() if "blocks." in name]
+        in_blocks = [layer for name, layer in packed_layers(model.model).items() if "blocks." in name]
         for layer in filter(is_paged, in_blocks):
             layer.register_forward_pre_hook(lambda layer, _: early.append(hasattr(layer, "_prefetch")))
         assert torch.equal(run(model), expected)
@@ -175,12 +176,12 @@ def test_transfers_overlap_the_block_before(flux):
             model = load_model(flux.path)
             if not prefetching:
                 model.wrappers.clear()
-            for name, layer in stored_layers(model.model).items():
+            for name, layer in packed_layers(model.model).items():
                 layer.seconds = 0 if name.endswith(".lin") else layer.weight.nbytes  # modulation sees one token
             sample(model)
             start, moved = gpu.compute.time, gpu.streamed
             sample(model, steps=3)
-            busy = 3 * sum(layer.seconds for layer in stored_layers(model.model).values())
+            busy = 3 * sum(layer.seconds for layer in packed_layers(model.model).values())
             return (gpu.compute.time - start) / max(busy, gpu.streamed - moved)
 
     assert step_time(True) < step_time(False)
@@ -190,7 +191,7 @@ def test_the_heaviest_blocks_become_resident_first(flux):
     with fake_gpu.device(dynamic=True, budget=flux.size // 4):
         model = load_model(flux.path)
         sample(model)
-        layers = stored_layers(model.model).items()
+        layers = packed_layers(model.model).items()
         resident = [name for name, layer in layers if "blocks" in name and is_paged(layer) and layer._v_signature]
     assert {name.rsplit(".", 2)[0] for name in resident} >= {f"diffusion_model.double_blocks.{i}" for i in range(2)}
     assert not any("single_blocks" in name for name in resident)

@@ -11,7 +11,7 @@ import torch
 
 from comfy_nibble.kernels import routes
 from comfy_nibble.loaders.model import load_model
-from comfy_nibble.ops.modules.packed_layer import stored_layers
+from comfy_nibble.ops.modules.packed_layer import packed_layers
 from comfy_nibble.ops.patches import preparing
 from comfy_nibble.tests.support import fake_gpu, gguf_files, host_models, tiny_models
 from comfy_nibble.tests.support.host_models import (
@@ -148,7 +148,7 @@ def test_a_new_strength_moves_no_weight(twins, mode):
         sample(first)
         start = gpu.streamed
         sample(first)
-        each_step, layers = gpu.streamed - start, stored_layers(model.model).values()
+        each_step, layers = gpu.streamed - start, packed_layers(model.model).values()
         for other in [patched(model, *files, strength=0.3)] + [model] * (mode != "lowvram"):
             before, start = [layer.weight for layer in layers], gpu.streamed
             sample(other)

@@ -62,7 +62,7 @@ def test_an_fp8_convolution_runs_on_a_device_without_fp8(tmp_path):
     expected = run(tiny_models.load_dense({key: value.float() for key, value in codes.items()}))
     with other_device.device("resident", 0, has_fp8=False):
         model = load_model(path)
-        assert model.model.diffusion_model.x_embedder.proj.is_stored
+        assert model.model.diffusion_model.x_embedder.proj.is_packed
         assert_same(run(model), expected)
 
 
