@@ -24,7 +24,7 @@ from comfy_nibble.kernels.formats import FORMATS, Packed
 from comfy_nibble.loaders.model import load_model
 from comfy_nibble.ops.ggml import packed
 from comfy_nibble.ops.layout import storage_shape
-from comfy_nibble.ops.modules.packed_layer import stored_layers
+from comfy_nibble.ops.modules.packed_layer import packed_layers
 from comfy_nibble.ops.weights import marker_tensor
 from comfy_nibble.tests.support import tiny_models
 
@@ -108,7 +108,7 @@ def with_adapters(model: Any, adapters: Sequence[Adapter]) -> Any:
     """Each adapter on every quantized Linear of one of our models."""
     shapes = {
         name: layer.weight.shape
-        for name, layer in stored_layers(model.model).items()
+        for name, layer in packed_layers(model.model).items()
         if isinstance(layer, torch.nn.Linear) and packed(layer.weight).format.block_weights > 1
     }
     for adapter in adapters:

@@ -31,7 +31,8 @@ from comfy_nibble.kernels import meters
 from comfy_nibble.loaders.model import load_model
 from comfy_nibble.quantize import cache_folder
 from comfy_nibble.quantize.calibration import imatrix as calibration_files
-from comfy_nibble.quantize.calibration.sampling import Run, calibrate
+from comfy_nibble.quantize.calibration.runs import SamplerRun
+from comfy_nibble.quantize.calibration.sampling import calibrate
 from comfy_nibble.tests.support import server, small_pipeline, tiny_models, workflows
 
 FLOOR = 0.005, 10e6  # the clock and the allocator are too coarse for smaller times and amounts of memory
@@ -101,7 +102,7 @@ def calibration_file(models: Path, name: str) -> Path:
     if not (path := models / f"calibrations/{name}.gguf").exists():
         prompt, empty = python_run()
         model = load_model(models / f"diffusion_models/{name}.safetensors")
-        calibration_files.save(calibrate(model, Run(prompt, {"samples": empty}, 0, 1)), path)
+        calibration_files.save(calibrate(model, SamplerRun(prompt, {"samples": empty}, 0, 1)), path)
     return path
 
 

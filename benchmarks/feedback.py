@@ -15,7 +15,7 @@ from comfy_nibble.kernels.encode import ENCODABLE, encode, hessian
 from comfy_nibble.kernels.encode.feedback import encode_with_feedback
 from comfy_nibble.quantize.calibration import imatrix
 from comfy_nibble.quantize.calibration.recorder import Recorder
-from comfy_nibble.quantize.calibration.sums import Calibration, Layer
+from comfy_nibble.quantize.calibration.sums import Calibration, LayerSums
 
 # (rows, columns): layers, and different inputs among them. All 76 modulation layers see the same one.
 FLUX = {
@@ -29,14 +29,14 @@ FLUX = {
 }
 
 
-def recorded(columns: int) -> Layer:
+def recorded(columns: int) -> LayerSums:
     model = torch.nn.Sequential(torch.nn.Linear(columns, 64))
     with Recorder(model) as recorder:
         model(noise(512, columns) + noise(512, 16, seed=1) @ noise(16, columns, seed=2))
-    return Layer(recorder.sums()["0.weight"])
+    return LayerSums(recorder.sums()["0.weight"])
 
 
-def saved_bytes(layer: Layer) -> int:
+def saved_bytes(layer: LayerSums) -> int:
     with tempfile.TemporaryDirectory() as folder:
         imatrix.save(Calibration("", {"weight": layer}), path := Path(folder, "layer.gguf"))
         return path.stat().st_size

@@ -22,10 +22,11 @@ import torch.distributed as dist
 from comfy_nibble.benchmarks.targets import at_least, at_most
 from comfy_nibble.kernels import meters
 from comfy_nibble.loaders.model import load_model
-from comfy_nibble.ops.modules.packed_layer import stored_layers
+from comfy_nibble.ops.modules.packed_layer import packed_layers
 from comfy_nibble.parallel import devices as device_lists
 from comfy_nibble.parallel import group, pool, steps
 from comfy_nibble.parallel.model import KEY, parallel
+from comfy_nibble.parallel.supervisor import RankError
 from comfy_nibble.parallel.worker import WORKER
 from comfy_nibble.tests.support import gguf_files, tiny_models
 
@@ -34,7 +35,8 @@ SIZES = {"flux": {"hidden": 1024, "depth": 1, "single": 2}, "wan": {"hidden": 10
 
 def report_memory(path: Path, devices: str) -> None:
     """At Flux's real width, since a file is mapped in pieces of up to 2 MB. The blocks are random and never run."""
-    writer, rng = gguf.GGUFWriter(path, "flux"), np.random.default_rng(0)
+    writer = gguf.GGUFWriter(path, "flux")
+    rng = np.random.default_rng(0)
     for name, shape in tiny_models.shapes("flux", hidden=3072, depth=1, single=1).items():
         if len(shape) == 2:
             blocks = rng.integers(256, size=(shape[0], shape[1] // 32 * 18), dtype=np.uint8)
@@ -50,20 +52,23 @@ def report_memory(path: Path, devices: str) -> None:
         write()
     model = parallel(load_model(path, "exact"), devices, "sharded")
     ranks, shared = steps.share(model, model.get_attachment(KEY))
-    assert shared.shards and ranks.workers[0].process
-    count, stored = len(ranks.devices), sum(layer.weight.nbytes for layer in stored_layers(model.model).values())
+    assert shared.shards and ranks.supervisor.workers[0].process
+    count = len(ranks.devices)
+    stored = sum(layer.weight.nbytes for layer in packed_layers(model.model).values())
     held = sum(shard.to_local().untyped_storage().nbytes() for shard in shared.shards.state().values())
     print(f"{stored / 1e6:.0f} MB of weights, sharded over {count} ranks")
     print(f"  a rank's shards, over 1/N of the weights: {at_most(held * count / stored, 1.15, digits=3)}")
     if hasattr(psutil.Process, "memory_maps"):
-        mappings = psutil.Process(ranks.workers[0].process.pid).memory_maps()
+        mappings = psutil.Process(ranks.supervisor.workers[0].process.pid).memory_maps()
         read = sum(mapping.rss for mapping in mappings if mapping.path == str(path))
         print(f"  a worker has mapped in {read / path.stat().st_size:.0%} of the file, in pieces of up to 2 MB")
 
 
 def report_speed(family: str, path: Path, devices: str, size: int, rounds: int) -> None:
-    model, cond = load_model(path, "exact"), tiny_models.conditioning(family, tokens=256)
-    empty, count = tiny_models.latent(family, size), len(device_lists.parse(devices, model.load_device))
+    model = load_model(path, "exact")
+    cond = tiny_models.conditioning(family, tokens=256)
+    empty = tiny_models.latent(family, size)
+    count = len(device_lists.parse(devices, model.load_device))
     on_cpu = model.load_device.type == "cpu"
 
     def step(patcher: Any, threads: int) -> Callable[[], Any]:
@@ -109,19 +114,22 @@ def other_machine(models: Path) -> Iterator[Callable[[], None]]:
 
 
 def report_faults(path: Path, devices: str) -> None:
-    cond, empty = tiny_models.conditioning("flux"), tiny_models.latent("flux", 32)
+    cond = tiny_models.conditioning("flux")
+    empty = tiny_models.latent("flux", 32)
 
     def kill() -> None:
         ranks = pool.running()
-        assert ranks and ranks.workers[-1].process
-        ranks.workers[-1].process.kill()
+        assert ranks
+        process = ranks.supervisor.workers[-1].process
+        assert process
+        process.kill()
 
     def report(name: str, devices: str, fault: Callable[[], object]) -> None:
         model = parallel(load_model(path, "exact"), devices, "sharded")
         tiny_models.sample(model, cond, empty, steps=1)
         threading.Timer(0.5, fault).start()
         start = time.monotonic() + 0.5
-        with contextlib.suppress(host.InterruptProcessingException, pool.RankError):
+        with contextlib.suppress(host.InterruptProcessingException, RankError):
             tiny_models.sample(model, cond, empty, steps=1000)
         print(f"{name} ends the run after {at_most(time.monotonic() - start, 10, ' s')}")
 

@@ -29,8 +29,8 @@ from comfy_nibble.quantize import families, presets, sources, tuning
 from comfy_nibble.quantize.calibration import imatrix
 from comfy_nibble.quantize.calibration.probes import Prober
 from comfy_nibble.quantize.calibration.recorder import Recorder
-from comfy_nibble.quantize.calibration.sums import Calibration, Layer
-from comfy_nibble.quantize.encoding import Encoder, Piece, guessed_importance
+from comfy_nibble.quantize.calibration.sums import Calibration, LayerSums
+from comfy_nibble.quantize.encoding import Encoder, OutputTensor, guessed_importance
 from comfy_nibble.quantize.plans import Plan
 from comfy_nibble.quantize.recipes import Recipe
 from comfy_nibble.quantize.tuning import file_size
@@ -110,19 +110,22 @@ def demo() -> Subject:
 
     from comfy_nibble.demo import WEIGHTS
     from comfy_nibble.demo import model as toy
-    from comfy_nibble.quantize.calibration.runs import Run
+    from comfy_nibble.quantize.calibration.runs import SamplerRun
 
-    runs = [Run(toy.conditioning(name), {"samples": toy.latent(2)}, seed, 8) for seed, name in enumerate(toy.SUBJECTS)]
+    runs = [
+        SamplerRun(toy.conditioning(name), {"samples": toy.latent(2)}, seed, 8)
+        for seed, name in enumerate(toy.SUBJECTS)
+    ]
     held_out = [replace(run, seed=100 + run.seed, steps=7) for run in runs]
     return _sampler(comfy.sd.load_diffusion_model(str(WEIGHTS)), runs[:4], held_out)
 
 
 def ddpm_cifar() -> Subject:
-    from comfy_nibble.quantize.calibration.runs import Run
+    from comfy_nibble.quantize.calibration.runs import SamplerRun
     from comfy_nibble.tests.support import ddpm
 
-    def run(count: int, seed: int, steps: int) -> Run:
-        return Run([[torch.zeros(1, 1, 1), {}]], {"samples": torch.zeros(count, 3, 32, 32)}, seed, steps)
+    def run(count: int, seed: int, steps: int) -> SamplerRun:
+        return SamplerRun([[torch.zeros(1, 1, 1), {}]], {"samples": torch.zeros(count, 3, 32, 32)}, seed, steps)
 
     return _sampler(ddpm.model(ddpm.state_dict()), [run(2, 0, 20)], [run(4, 100, 7)])
 
@@ -163,7 +166,7 @@ def by_us(plan: Plan) -> Weights:
 
 
 def encoded(plan: Plan) -> Weights:
-    def take(pieces: Iterator[Piece]) -> None:
+    def take(pieces: Iterator[OutputTensor]) -> None:
         for name, kind, shape, chunks in pieces:
             found[name] = ggml.from_blocks(torch.cat([c.flatten() for c in chunks]), kind, shape)
 
@@ -187,7 +190,9 @@ class Trial:
         self.calibration = imatrix.load(saved) if saved and saved.exists() else self.subject.calibrate()
         if saved and not saved.exists():
             imatrix.save(self.calibration, saved)
-        plain = {k: Layer({s: v.sums[s] for s in ("in_sum2", "counts")}) for k, v in self.calibration.layers.items()}
+        plain = {
+            k: LayerSums({s: v.sums[s] for s in ("in_sum2", "counts")}) for k, v in self.calibration.layers.items()
+        }
         self.imatrix = Calibration("imatrix", plain)
 
     def plan(self, preset: str, calibration: Calibration | None = None, size: int = 0) -> Plan:

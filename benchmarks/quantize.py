@@ -24,6 +24,7 @@ from comfy_nibble.benchmarks.targets import at_least, at_most
 from comfy_nibble.commands.comfyui import PACK
 from comfy_nibble.loaders.files import open_model_file
 from comfy_nibble.quantize import plans, presets, sources
+from comfy_nibble.quantize.tensor_steps import Outcome
 from comfy_nibble.tests.support import libggml
 
 PRESET, WIDTH, BLOCKS = "Q4_K_M", 3072, 2  # 4.1 GB
@@ -84,7 +85,7 @@ def libggml_seconds(source: Path) -> float:
     total = 0.0
     rows = torch.randn(threads, 512, WIDTH) / 50
     with ThreadPoolExecutor(threads) as pool:
-        for kind in {step.type for step in steps if step.outcome == plans.QUANTIZED}:
+        for kind in {step.type for step in steps if step.outcome == Outcome.QUANTIZED}:
             best = math.inf
             for _ in range(5):
                 start = time.perf_counter()

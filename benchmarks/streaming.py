@@ -18,7 +18,8 @@ from comfy_nibble.benchmarks import contest, step
 from comfy_nibble.benchmarks.targets import at_most
 from comfy_nibble.kernels import meters
 from comfy_nibble.loaders.model import load_model
-from comfy_nibble.ops.modules.packed_layer import is_paged, stored_layers
+from comfy_nibble.ops.host.dynamic_vram import is_paged
+from comfy_nibble.ops.modules.packed_layer import packed_layers
 from comfy_nibble.tests.support import fake_gpu, gguf_files, real_gpu, tiny_models
 
 NARROW_FLUX = {"hidden": 256, "depth": 19, "single": 38}
@@ -54,13 +55,13 @@ def simulate(path: Path) -> None:
     print("Simulated device, Flux's 57 blocks at width 256 in Q4_0")
     with fake_gpu.device(dynamic=True, budget=budget) as gpu:
         model = load_model(path, "exact")
-        layers = stored_layers(model.model).values()
+        layers = packed_layers(model.model).values()
         for layer in layers:
             layer.register_forward_pre_hook(multiply_adds)
         for count in (3, 0):
             moved, _ = simulated_step(gpu, with_loras(model, count))
             print(f"  {count} LoRAs: a step moves {at_most(moved / not_resident(model), 1.05)} what is not resident")
-        by_layer = model.clone()
+        by_layer: Any = model.clone()
         by_layer.wrappers.clear()
         compute = sum(getattr(layer, "seconds", 0) for layer in layers)
         for ratio in (0.5, 1, 2):

@@ -29,34 +29,47 @@ def listening_address() -> tuple[str, int]:
 
 def parse(text: str, first: torch.device) -> Devices:
     """`first`, the device that ComfyUI loads the model on, becomes rank 0."""
+    own = str(first)
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())] if first.type == "cuda" else []
-    own, names = str(first), re.findall(r"[^,\s]+", text.lower())
+    names = re.findall(r"[^,\s]+", text.lower())
     if names == ["all"]:
         return own, *(gpu for gpu in gpus if gpu != own)
+
     for name in names or [text]:
         if name not in (own, *gpus, REMOTE):
+            example = gpus[:2] or [own, own]
             raise NibbleError(
                 f"devices names {name!r}, and this model can run on {', '.join(gpus or [own])}. Write `all`, or a list "
-                f"such as {','.join((gpus or [own] * 2)[:2])}."
+                f"such as {','.join(example)}."
             )
     if own not in names:
         raise NibbleError(f"devices must include {own}, where ComfyUI loads this model.")
     names.remove(own)
-    if names and first.type not in ("cpu", "cuda"):
+    devices = own, *names
+    if len(devices) == 1:
+        return devices
+
+    if first.type not in ("cpu", "cuda"):
         raise NibbleError(f"torch cannot run {first.type} devices in parallel. Set devices to `all`.")
-    if names:
-        group.require_gloo()
-    if len(names) - names.count(REMOTE) >= (most := max(len(gpus), os.cpu_count() or 1, 4)):
-        raise NibbleError(f"devices lists {len(names) + 1} ranks, and this machine can run {most}. List fewer.")
-    if REMOTE in names:
+    group.require_gloo()
+    most = max(len(gpus), os.cpu_count() or 1, 4)
+    if local_count(devices) > most:
+        raise NibbleError(f"devices lists {len(devices)} ranks, and this machine can run {most}. List fewer.")
+    if REMOTE in devices:
         listening_address()
-    return own, *names
+    return devices
+
+
+def local_count(devices: Devices) -> int:
+    """The ranks on ComfyUI's machine."""
+    return len(devices) - devices.count(REMOTE)
 
 
 def uses_nccl(devices: Devices) -> bool:
     """Windows has no NCCL, and NCCL refuses two ranks on one GPU."""
-    local = [name for name in devices if name != REMOTE]
-    return devices[0] != "cpu" and sys.platform != "win32" and dist.is_nccl_available() and len({*local}) == len(local)
+    if devices[0] == "cpu" or sys.platform == "win32" or not dist.is_nccl_available():
+        return False
+    return len(set(devices) - {REMOTE}) == local_count(devices)
 
 
 def can_shard(devices: Devices) -> bool:

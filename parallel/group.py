@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent import futures
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import psutil
 import torch
@@ -20,9 +20,14 @@ from torch import Tensor
 
 from comfy_nibble.errors import NibbleError
 
+if TYPE_CHECKING:  # see `require_gloo`
+    from torch._C._distributed_c10d import Store
+    from torch.distributed.device_mesh import DeviceMesh
+
 LOOPBACK = "127.0.0.1"
 PATIENCE = timedelta(minutes=10)  # for a rank that is alive, and may be reading a slow disk
-_FAILED = 1 << 30
+_STORE_PATIENCE = timedelta(seconds=30)
+_FAILED = 1 << 30  # a vote larger than any other
 
 _T = TypeVar("_T")
 _CPU = torch.device("cpu")
@@ -68,9 +73,10 @@ def _environment(**values: str) -> Iterator[None]:
         os.environ.update(before)
 
 
-def aside(wait: Callable[[], _T], check: Callable[[], None]) -> _T:
+def in_thread(wait: Callable[[], _T], check: Callable[[], None]) -> _T:
     """Nothing can stop gloo while it waits for a rank. So it waits in a thread, which we leave if `check` raises."""
-    outcome, inference = futures.Future[_T](), torch.is_inference_mode_enabled()
+    outcome = futures.Future[_T]()
+    inference = torch.is_inference_mode_enabled()
 
     def attempt() -> None:
         try:
@@ -88,11 +94,13 @@ def aside(wait: Callable[[], _T], check: Callable[[], None]) -> _T:
 
 def run(collective: Callable[[], _T], place: torch.device = _CPU) -> _T:
     """Around each wait for other ranks. gloo notices a process that ends, and NCCL can be aborted."""
-    return aside(collective, require_others) if require_others and place.type == "cpu" else collective()
+    if require_others and place.type == "cpu":
+        return in_thread(collective, require_others)
+    return collective()
 
 
 def join(
-    store: Any,
+    store: "Store",
     rank: int,
     ranks: int,
     own: torch.device,
@@ -102,7 +110,9 @@ def join(
 ) -> None:
     """The back ends listen on `address` alone. CPU tensors, and so the votes, always go by gloo."""
     global device
-    device, interface, excepthook = own, interface_of(address), sys.excepthook
+    interface = interface_of(address)
+    device = own
+    excepthook = sys.excepthook  # torch replaces it with one that puts the rank before each line
     # NCCL's own watchdog would end ComfyUI when a worker dies. The pool aborts the group instead.
     unwatched = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "TORCH_NCCL_ENABLE_MONITORING": "0"}
     dist.distributed_c10d._world.group_count = 0  # it names the keys in the store, and a failed join leaves it at 1
@@ -117,21 +127,44 @@ def join(
         attend(meet)
 
 
-def store_at(place: str, port: int = 0, **options: Any) -> Any:
-    """Where the ranks meet: a file, which opens no port, or an address."""
-    stores: Any = dist
-    options["use_libuv"] = sys.platform != "win32"  # torch's Windows builds lack it
-    return stores.TCPStore(place, port, timeout=timedelta(seconds=30), **options) if port else stores.FileStore(place)
+def store_at(place: str, port: int = 0, listening_on: socket.socket | None = None) -> "Store":
+    """Where the ranks meet: a file, which opens no port, or an address. Rank 0 serves that on a socket of its own."""
+    from torch.distributed import FileStore, TCPStore  # type: ignore[attr-defined]
+
+    if not port:
+        return FileStore(place, -1)  # for any number of processes
+    return TCPStore(
+        place,
+        port,
+        is_master=listening_on is not None,
+        master_listen_fd=listening_on.detach() if listening_on else None,
+        timeout=_STORE_PATIENCE,
+        use_libuv=sys.platform != "win32",  # torch's Windows builds lack it
+    )
+
+
+def mesh(device_type: str) -> "DeviceMesh":
+    """All the ranks, for DTensors."""
+    from torch.distributed.device_mesh import DeviceMesh
+
+    assert dist.group.WORLD
+    return DeviceMesh.from_group(dist.group.WORLD, device_type)
 
 
 def broadcast(tensor: Tensor, source: int) -> None:
     run(lambda: dist.broadcast(tensor, source), tensor.device)
 
 
+def abort_nccl() -> None:
+    """From any thread: frees one that waits for a rank that will never come."""
+    if dist.is_initialized() and "nccl" in dist.get_backend():
+        dist.distributed_c10d._abort_process_group()
+
+
 def leave() -> None:
     global require_others
     if require_others:  # freeing a group waits for its collectives, and a gather may still wait for a lost machine
-        keeper = threading.Timer(PATIENCE.total_seconds(), id, [dist.group.WORLD])
+        keeper = threading.Timer(PATIENCE.total_seconds(), id, [dist.group.WORLD])  # only holds the reference
         keeper.daemon = True
         keeper.start()
     require_others = None
@@ -139,9 +172,9 @@ def leave() -> None:
         dist.destroy_process_group()
 
 
-def medium(home: torch.device) -> torch.device:
-    """Where a tensor from `home` must lie to be sent: without NCCL, that is the host's memory."""
-    return home if "nccl" in dist.get_backend() else _CPU
+def medium(place: torch.device) -> torch.device:
+    """Where a tensor from `place` must lie to be sent: without NCCL, that is the host's memory."""
+    return place if "nccl" in dist.get_backend() else _CPU
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
@@ -154,7 +187,7 @@ def vote(number: int = 0) -> int:
     """The largest number that a rank gave. Raises `Abandoned` if a rank has failed."""
     ballot = torch.tensor([number], device="cpu")
     run(lambda: dist.all_reduce(ballot, dist.ReduceOp.MAX))
-    if ballot == _FAILED != number:
+    if ballot == _FAILED and number != _FAILED:
         raise Abandoned
     return int(ballot)
 

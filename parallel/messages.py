@@ -1,4 +1,8 @@
-"""Commands and replies between ComfyUI and a worker: JSON, a line each, on a pipe or a socket. Imports no torch."""
+"""Commands and replies between ComfyUI and a worker: JSON, a line each, on a pipe or a socket. Imports no torch.
+
+To a worker go a `handshake.Setup`, then JOIN, then commands: [call, name, *arguments]. Back come {"versions"}, once,
+and {"call", "error"} for each failure. A relay also takes RESTART, and ends with its worker's exit status.
+"""
 
 import contextlib
 import json
@@ -11,13 +15,20 @@ from typing import IO, Any
 
 from comfy_nibble.errors import NibbleError
 
-LONGEST = 1 << 20
+Message = Any  # what JSON can hold
+
+JOIN = "join"
+RESTART = "restart"
+NO_CALL = 0  # in place of a call's number, for what nobody waits on
+LONGEST = 1 << 20  # bytes in a message
 BEAT = 0.5  # seconds between two signs of life on a socket
 
 
 class Line:
     def __init__(self, reader: IO[bytes], writer: IO[bytes], connection: socket.socket | None = None) -> None:
-        self.reader, self.writer, self.connection = reader, writer, connection
+        self.reader = reader
+        self.writer = writer
+        self.connection = connection
         self.is_cut = False  # it ended, and the other side had not closed it
 
     @classmethod
@@ -34,17 +45,18 @@ class Line:
             self.send(None)
             time.sleep(BEAT)
 
-    def send(self, message: Any) -> None:
+    def send(self, message: Message) -> None:
         with contextlib.suppress(OSError, ValueError):  # whoever reads this line learns that it has ended
             self.writer.write(json.dumps(message).encode() + b"\n")
             self.writer.flush()
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Message]:
         """Ends when the other side goes, falls silent, or sends anything else."""
         try:
             with contextlib.suppress(ValueError, RecursionError), self.reader:
                 while True:
-                    if (message := json.loads(self.reader.readline(LONGEST))) is not None:
+                    message = json.loads(self.reader.readline(LONGEST))
+                    if message is not None:  # else a beat
                         yield message
         except OSError:
             self.is_cut = True

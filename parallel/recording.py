@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
@@ -10,9 +10,14 @@ from torch import Tensor
 
 from comfy_nibble.errors import NibbleError
 from comfy_nibble.parallel import group, sequence, wire
+from comfy_nibble.parallel.pool import Pool, SharedModel
 from comfy_nibble.quantize.calibration.recorder import Recorder
 from comfy_nibble.quantize.calibration.sums import Sums
 
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
+
+# By diffusion model, while it is calibrated.
 active: weakref.WeakKeyDictionary[torch.nn.Module, "Leader"] = weakref.WeakKeyDictionary()
 
 
@@ -24,17 +29,17 @@ class Follower(Recorder):
             super()._add(name, **terms)
 
 
-def _total(partial: Any) -> Tensor:
+def _total(partial: "DTensor") -> Tensor:
     total: Tensor = partial.full_tensor().clone()  # which waits for it
     return total
 
 
 def reduced(own: dict[str, Sums]) -> dict[str, Sums]:
     """On every rank at once. Rank 0 has every key."""
-    from torch.distributed.device_mesh import DeviceMesh
     from torch.distributed.tensor import DTensor, Partial
 
-    mesh, totals = DeviceMesh.from_group(dist.group.WORLD, "cpu"), dict[str, Sums]()  # type: ignore[arg-type]
+    mesh = group.mesh("cpu")
+    totals: dict[str, Sums] = {}
     shapes = {(name, leaf): term.shape for name, terms in own.items() for leaf, term in terms.items()}
     for (name, leaf), shape in wire.broadcast(shapes, 0).items():
         term = own[name][leaf] if (name, leaf) in shapes else torch.zeros(shape)
@@ -51,11 +56,11 @@ class Leader(Recorder):
 
     def __init__(self, model: torch.nn.Module) -> None:
         super().__init__(model)
-        self._followers: tuple[Any, Any] | None = None  # the pool, and the model that it shares
+        self._followers: tuple[Pool, SharedModel] | None = None
         active[model] = self
         self.callback(active.pop, model)
 
-    def lead(self, ranks: Any, shared: Any) -> None:
+    def lead(self, ranks: Pool, shared: SharedModel) -> None:
         """Before each step that is split."""
         if self._followers is None:
             self._followers = ranks, shared

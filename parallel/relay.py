@@ -9,12 +9,13 @@ import sys
 import threading
 import time
 from collections.abc import Sequence
-from typing import Any
+from typing import cast
 
 from comfy_nibble.errors import NibbleError
-from comfy_nibble.parallel.messages import Line, spawn
+from comfy_nibble.parallel.handshake import Setup
+from comfy_nibble.parallel.messages import RESTART, Line, Message, spawn
 
-RESTART = 75  # the exit status on which torchrun starts the workers again
+START_AGAIN = 75  # the exit status on which torchrun starts the workers again
 PATIENCE = 60  # seconds. ComfyUI beats from the process that also runs every other node.
 
 
@@ -29,20 +30,29 @@ def _connect(address: tuple[str, int]) -> socket.socket:
             time.sleep(0.5)
 
 
-def _for_this_machine(setup: dict[str, Any], connection: socket.socket) -> dict[str, Any]:
-    return setup | {
-        "device": "cpu" if setup["device"] == "cpu" else f"cuda:{int(os.environ.get('LOCAL_RANK', '0'))}",
-        "neighbours": int(os.environ.get("LOCAL_WORLD_SIZE", "1")),
-        "threads": None,
-        "address": connection.getsockname()[0],
-        "store": [connection.getpeername()[0], int(setup["store"][1])],
-    }
+def _for_this_machine(message: Message, connection: socket.socket) -> Message:
+    """Fills in what rank 0 cannot know of a set-up. torchrun says how many ranks are here, and which this is."""
+    if not isinstance(message, dict):
+        return message
+    setup = cast(Setup, message)
+    if setup["device"] != "cpu":
+        setup["device"] = f"cuda:{int(os.environ.get('LOCAL_RANK', '0'))}"
+    setup["neighbours"] = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    setup["threads"] = None
+    setup["address"] = connection.getsockname()[0]
+    # The store is on the machine that we connected to, whatever it says: never a file here, nor a third machine.
+    setup["store"] = connection.getpeername()[0]
+    setup["store_port"] = int(setup.get("store_port", 0))
+    if not setup["store_port"]:
+        raise NibbleError("The set-up from --connect names no port. Install the same ComfyUI-Nibble on every machine.")
+    return setup
 
 
 def serve(address: tuple[str, int], command: Sequence[str]) -> int:
     """Runs `command` for the ComfyUI at `address`. The exit status is 0 only if that ComfyUI has ended."""
     connection = _connect(address)
-    comfyui, (worker, process) = Line.over(connection, PATIENCE), spawn(command)
+    comfyui = Line.over(connection, PATIENCE)
+    worker, process = spawn(command)
 
     def reply() -> None:
         for message in worker:
@@ -52,10 +62,10 @@ def serve(address: tuple[str, int], command: Sequence[str]) -> int:
     threading.Thread(target=reply, daemon=True).start()
     try:
         for message in comfyui:
-            if message == "restart":
-                return RESTART
-            worker.send(_for_this_machine(message, connection) if isinstance(message, dict) else message)
-        return RESTART if comfyui.is_cut else 0
+            if message == RESTART:
+                return START_AGAIN
+            worker.send(_for_this_machine(message, connection))
+        return START_AGAIN if comfyui.is_cut else 0
     finally:
         process.kill()
         process.wait()

@@ -2,32 +2,25 @@
 
 import contextlib
 import gc
-import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar
 
-import comfy.memory_management
-import comfy.model_management as host
-import comfy.model_prefetch
-import comfy.utils
-import comfy.weight_adapter
-import comfy_aimdo.model_vbar
-from comfy.patcher_extension import WrapperExecutor
+import comfy.model_management
 
+from comfy_nibble.ops.host import networks, replication, worker_process
+from comfy_nibble.ops.host.types import ModelPatcher
 from comfy_nibble.ops.patcher import prefetch
-from comfy_nibble.parallel import model_description, recording, sequence, wire
+from comfy_nibble.parallel import model_description, recording, replica_origin, sequence, wire
 from comfy_nibble.parallel.shards import Shards
 
-# What ComfyUI's own LoRA loader puts into a patch, beside tensors and numbers.
-PATCH_PARTS = {item.__name__: item for item in (*comfy.weight_adapter.adapters, comfy.utils.swap_scale_shift)}
 
-
-def shards_of(patcher: Any) -> Shards:
-    with host.cuda_device_context(patcher.load_device):  # FSDP2 takes the current one
+def shards_of(patcher: ModelPatcher) -> Shards:
+    """On every rank, rank 0 too."""
+    with comfy.model_management.cuda_device_context(patcher.load_device):  # FSDP2 takes the current one
         shards = Shards(patcher.model)
-    if folder := model_description.source_of(patcher).checkpoint:
+    if folder := replica_origin.of(patcher).checkpoint:
         from comfy_nibble.parallel import sharded_checkpoint
 
         sharded_checkpoint.read(shards.state(), folder)
@@ -36,42 +29,45 @@ def shards_of(patcher: Any) -> Shards:
 
 @dataclass
 class Replica:
-    plain: Any
-    patched: Any
+    plain: ModelPatcher
+    patched: ModelPatcher
     shards: Shards | None = None
     recorder: recording.Follower | None = None
 
 
 class Replicas:
-    def __init__(self, models: Path | None) -> None:
-        self.folder, self.held = models, dict[int, Replica]()
-        self.on_device: Any = None  # the patcher that was last loaded, and the memory that was kept free
+    """Each of CALLS is the workers' half of a `Pool.call` on rank 0, and each of NOTICES answers a `Pool.notify`."""
 
-    def load(self, key: int, description: dict[str, Any]) -> None:
-        patcher = model_description.load(model_description.from_json(description, wire.receive(0), self.folder))
-        self.held[key] = Replica(patcher, patcher)
+    def __init__(self, models: Path | None) -> None:
+        self.folder = models
+        self.held: dict[int, Replica] = {}  # by `SharedModel.key`
+        self._sampling: tuple[ModelPatcher, int] | None = None  # what was last loaded, and the memory kept free
+
+    def load(self, key: int, description: model_description.ModelDescription) -> None:
+        weights = wire.receive(0)
+        patcher = model_description.from_json(description, weights, self.folder).reload()
+        self.held[key] = Replica(plain=patcher, patched=patcher)
 
     def patch(self, key: int) -> None:
-        patches, dtype, force_cast = wire.receive(0, PATCH_PARTS)
-        patcher = self.held[key].plain.clone()
-        patcher.patches, patcher.patches_uuid, patcher.force_cast_weights = patches, uuid.uuid4(), force_cast
-        patcher.add_object_patch("manual_cast_dtype", dtype)
-        self.held[key].patched = patcher
+        patching = replication.Patching(*wire.receive(0, replication.PATCH_PARTS))
+        replica = self.held[key]
+        replica.patched = replication.patched(replica.plain, patching)
 
     def shard(self, key: int, size: int) -> None:
-        host.free_memory(size, self.held[key].plain.load_device)
-        self.held[key].shards = shards_of(self.held[key].plain)
+        replica = self.held[key]
+        comfy.model_management.free_memory(size, replica.plain.load_device)
+        replica.shards = shards_of(replica.plain)
 
     def step(self, key: int, memory: int, order: list[int]) -> None:
-        arguments, replica = wire.receive(0), self.held[key]
-        patcher, model = replica.patched, replica.patched.model
-        if self.on_device != (patcher, memory):
-            host.load_models_gpu([patcher], memory_required=memory)
-            patcher.pre_run()
-            self.on_device = patcher, memory
-        executor = WrapperExecutor.new_class_executor(sequence.forward, model, [prefetch.by_block])
+        arguments = wire.receive(0)
+        replica = self.held[key]
+        if self._sampling != (replica.patched, memory):
+            replication.begin_sampling(replica.patched, memory)
+            self._sampling = replica.patched, memory
+        model = replica.patched.model
+        forward = networks.wrapped(sequence.forward, model, [prefetch.by_block])
         with replica.shards.gathered(order) if replica.shards else contextlib.nullcontext():
-            executor.execute(model.diffusion_model, arguments)
+            forward(model.diffusion_model, arguments)
 
     def serve(self, key: int) -> None:
         shards = self.held[key].shards
@@ -86,13 +82,16 @@ class Replicas:
         sharded_checkpoint.write(shards.state(), model_description.local_folder(folder, self.folder))
 
     def record(self, key: int, probed: list[str] | None) -> None:
-        """None ends the recording."""
-        if replica := self.held.get(key):
+        """`probed` is for `Recorder.select`. None ends the recording."""
+        replica = self.held.get(key)
+        if replica is None:
+            return
+        if probed is not None:
             replica.recorder = replica.recorder or recording.Follower(replica.plain.model.diffusion_model)
-            replica.recorder.select(probed or ())
-            if probed is None:
-                replica.recorder.close()
-                replica.recorder = None
+            replica.recorder.select(probed)
+        elif replica.recorder:
+            replica.recorder.close()
+            replica.recorder = None
 
     def sums(self, key: int) -> None:
         recorder = self.held[key].recorder
@@ -101,20 +100,17 @@ class Replicas:
 
     def rest(self) -> None:
         """What ComfyUI does after sampling."""
-        self.on_device = None
+        self._sampling = None
         for replica in self.held.values():
-            replica.patched.cleanup()
-        if comfy.memory_management.aimdo_enabled:
-            host.reset_cast_buffers()
-            comfy.model_prefetch.cleanup_prefetch_queues()
-            comfy_aimdo.model_vbar.vbars_reset_watermark_limits()
+            replication.end_sampling(replica.patched)
+        worker_process.free_streaming_buffers()
 
     def forget(self, key: int) -> None:
         self.rest()
         if key in self.held:
-            host.unload_model_and_clones(self.held.pop(key).plain)
+            comfy.model_management.unload_model_and_clones(self.held.pop(key).plain)
             gc.collect()
-            host.soft_empty_cache()
+            comfy.model_management.soft_empty_cache()
 
     CALLS: ClassVar[dict[str, Callable[..., None]]] = {
         "load": load,

@@ -9,48 +9,69 @@ import functools
 import re
 import weakref
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.nn import Module
 
-from comfy_nibble.ops import copying
-from comfy_nibble.ops.modules import layers
-from comfy_nibble.ops.modules.packed_layer import stored_layers
+from comfy_nibble.ops import parts
+from comfy_nibble.ops.modules import layers, model_state
+from comfy_nibble.ops.modules.packed_layer import PackedLayer, packed_layers
 from comfy_nibble.parallel import group
 
-Members = dict[str, tuple[Any, Any]]  # by name, a layer and its weight as it was loaded
+if TYPE_CHECKING:  # slow to import, and only sharded models need them
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.fsdp import FSDPModule, UnshardHandle
+    from torch.distributed.tensor import DTensor
 
 
-def _units(model: Any) -> list[Members]:
-    """The layers that can be sharded, by block."""
-    units: dict[str, Members] = {}
-    for name, layer in stored_layers(model).items():
+class Member(NamedTuple):
+    """A sharded layer."""
+
+    name: str
+    layer: PackedLayer
+    weight: Tensor  # as it was loaded; a patch may give the layer another
+
+
+Unit = list[Member]  # the layers that are gathered together: a block's, or one that is in no block
+
+_units_of_marked: weakref.WeakKeyDictionary[Module, list[Unit]] = weakref.WeakKeyDictionary()
+
+
+def _units(model: Module) -> list[Unit]:
+    units: dict[str, Unit] = {}
+    for name, layer in packed_layers(model).items():
         if name.startswith("diffusion_model.") and not isinstance(layer, layers.MoEExperts):  # those have no forward
-            block = re.match(r".*?\.\d+(?=\.)", name)
-            units.setdefault(block[0] if block else name, {})[name] = layer, layer.weight
+            block = re.match(r".*?\.\d+(?=\.)", name)  # up to the first number
+            units.setdefault(block[0] if block else name, []).append(Member(name, layer, layer.weight))
     return list(units.values())
 
 
-def bytes_elsewhere(model: Any, ranks: int) -> int:
+def bytes_elsewhere(model: Module, ranks: int) -> int:
     """How much less a rank holds with sharded weights."""
-    sizes = [sum(weight.nbytes for _, weight in members.values()) for members in _units(model)]
+    sizes = [sum(member.weight.nbytes for member in unit) for unit in _units(model)]
     in_flight = 4 * max(sizes, default=0)  # two blocks, each of which FSDP2 copies out of its gather buffer
-    return int(max(sum(sizes) - sum(sizes) // ranks - in_flight, 0))
+    return max(sum(sizes) - sum(sizes) // ranks - in_flight, 0)
 
 
-def mark(model: Any, ranks: int) -> None:
+def mark(model: Module, ranks: int) -> None:
     """Keeps ComfyUI from loading the layers of a fresh model that will be sharded."""
-    model.nibble_units, model.nibble_elsewhere = _units(model), bytes_elsewhere(model, ranks)
-    for members in model.nibble_units:
-        for layer, _ in members.values():
-            layer.sharded = layer.streamed = True
+    model_state.of(model).bytes_elsewhere = bytes_elsewhere(model, ranks)
+    _units_of_marked[model] = _units(model)
+    for unit in _units_of_marked[model]:
+        for member in unit:
+            member.layer.shard()
 
 
 def is_sharded(model: Module) -> bool:
-    return hasattr(model, "nibble_units")
+    return model in _units_of_marked
+
+
+def checkpoint_key(member: Member, plane: str) -> str:
+    """It includes the format of the bytes, so that no other quantization can load them. Saved checkpoints hold it."""
+    return f"{member.name}.weight.{plane} {parts.format_of(member.weight)}"
 
 
 @contextlib.contextmanager
@@ -60,105 +81,99 @@ def _for_fsdp() -> Iterator[None]:
         yield
 
 
-def _slots(members: Members) -> Iterator[tuple[str, str, str, Tensor]]:
-    for i, (name, (_, weight)) in enumerate(members.items()):
-        for plane, data in copying.planes(weight).items():
-            yield f"{plane}{i}", name, plane, data
+class _Holder(Module):
+    """A unit for FSDP2: one parameter for each plane of each weight. They are flat, so that the shares are even."""
+
+    def __init__(self, unit: Unit) -> None:
+        super().__init__()
+        self.unit = unit
+        for slot, _, _, data in self._slots():
+            empty = torch.empty(data.nbytes, dtype=torch.uint8, device="meta")
+            self.register_parameter(slot, torch.nn.Parameter(empty, requires_grad=False))
+
+    def _slots(self) -> Iterator[tuple[str, Member, str, Tensor]]:
+        """Each parameter's name, and the layer, the plane's name and the plane that it stands for."""
+        for index, member in enumerate(self.unit):
+            for plane, data in parts.planes(member.weight).items():
+                yield f"{plane}{index}", member, plane, data
+
+    def fill(self) -> None:
+        """Copies this rank's share, which is the only part of the file that is read."""
+        for slot, _, _, data in self._slots():
+            if data.is_meta:  # a checkpoint fills it
+                continue
+            own = getattr(self, slot).to_local()
+            share = -(-data.nbytes // dist.get_world_size())  # rounded up, as FSDP2 splits
+            start = dist.get_rank() * share
+            own.copy_(group.as_bytes(data)[start : start + len(own)])
+
+    def shards(self) -> dict[str, "DTensor"]:
+        return {checkpoint_key(member, plane): getattr(self, slot) for slot, member, plane, _ in self._slots()}
+
+    def whole_weights(self) -> Iterator[tuple[PackedLayer, Tensor]]:
+        """While the unit is gathered."""
+        planes: dict[str, dict[str, Tensor]] = {member.name: {} for member in self.unit}
+        for slot, member, plane, like in self._slots():
+            planes[member.name][plane] = getattr(self, slot).view(like.dtype).view(like.shape)
+        for member in self.unit:
+            yield member.layer, parts.assembled(member.weight, planes[member.name])
 
 
-def _holder(members: Members, mesh: Any) -> Any:
+def _sharded_holder(unit: Unit, mesh: "DeviceMesh") -> _Holder:
     from torch.distributed.fsdp import fully_shard
 
-    holder = Module()
-    for slot, _, _, data in _slots(members):  # flat, so the shares are even whatever the number of rows
-        setattr(holder, slot, torch.nn.Parameter(torch.empty(data.nbytes, dtype=torch.uint8, device="meta"), False))
+    holder = _Holder(unit)
     fully_shard(holder, mesh=mesh)
     holder.to_empty(device=group.device)
-    for slot, _, _, data in _slots(members):
-        if not data.is_meta:  # else a checkpoint fills it
-            own, start = getattr(holder, slot).to_local(), dist.get_rank() * -(-data.nbytes // mesh.size())
-            own.copy_(group.as_bytes(data)[start : start + len(own)])  # the only part of the file that is read
+    holder.fill()
     return holder
 
 
-def _free(holders: Sequence[Module]) -> None:
+def _free(holders: Sequence[_Holder]) -> None:
     """FSDP2's modules are in reference cycles, and the next model needs the room before the collector runs."""
     for holder in holders:
+        holder.unit = []
         for shard in holder.parameters():
             getattr(shard, "_local_tensor", shard).untyped_storage().resize_(0)
 
 
 class Shards:
-    """This rank's part of a marked model."""
+    """This rank's part of a marked model. Its units go by number, and a vote for number + 1 starts a gather."""
 
-    def __init__(self, model: Any) -> None:
-        from torch.distributed.device_mesh import DeviceMesh
-
-        self.units: list[Members] = model.nibble_units
-        mesh = DeviceMesh.from_group(dist.group.WORLD, group.device.type)  # type: ignore[arg-type]
+    def __init__(self, model: Module) -> None:
+        mesh = group.mesh(group.device.type)
         with _for_fsdp():
-            self.holders = [_holder(members, mesh) for members in self.units]
-        weakref.finalize(self, _free, self.holders).atexit = False
+            self._holders = [_sharded_holder(unit, mesh) for unit in _units_of_marked[model]]
+        weakref.finalize(self, _free, self._holders).atexit = False
         self.order: list[int] = []  # in which the last step used the units
-        self._gathering: dict[int, Any] = {}
-        self._lent: list[tuple[Any, Any]] = []
+        self._gathering: dict[int, UnshardHandle] = {}
+        self._loans = contextlib.ExitStack()
 
-    def state(self) -> dict[str, Any]:
-        """Every shard, as a DTensor, under a name that includes the format of its bytes. Valid while `self` lives."""
-        return {
-            f"{name}.weight.{plane} {copying.format_of(members[name][1])}": getattr(holder, slot)
-            for members, holder in zip(self.units, self.holders, strict=True)
-            for slot, name, plane, _ in _slots(members)
-        }
-
-    def _begin(self, unit: int) -> None:
-        with group.committed(), _for_fsdp():
-            self._gathering[unit] = self.holders[unit].unshard(async_op=True)
-
-    def _ask_for(self, unit: int) -> None:
-        if unit not in self._gathering:
-            group.vote(unit + 1)
-            self._begin(unit)
-
-    def _release(self, but: int | None = None) -> None:
-        while self._lent:
-            layer, weight = self._lent.pop()
-            layer._parameters["weight"], layer.streamed = weight, True
-        for unit in [unit for unit in self._gathering if unit != but]:
-            with group.committed(), _for_fsdp():
-                group.run(self._gathering.pop(unit).wait, group.device)
-                self.holders[unit].reshard()
-
-    def _lend(self, unit: int) -> None:
-        with group.committed(), _for_fsdp():  # after a failed wait, FSDP2 would stay out of the unit's next gather
-            group.run(self._gathering[unit].wait, group.device)
-        parts: dict[str, dict[str, Tensor]] = {}
-        for slot, name, plane, like in _slots(self.units[unit]):
-            parts.setdefault(name, {})[plane] = getattr(self.holders[unit], slot).view(like.dtype).view(like.shape)
-        for name, (layer, weight) in self.units[unit].items():
-            if layer.is_stored:  # else a patch has resized it, and ComfyUI holds it
-                self._lent.append((layer, layer._parameters["weight"]))
-                layer._parameters["weight"], layer.streamed = copying.assembled(weight, parts[name]), False
+    def state(self) -> dict[str, "DTensor"]:
+        """Every shard, by `checkpoint_key`. Valid while `self` lives."""
+        return {key: shard for holder in self._holders for key, shard in holder.shards().items()}
 
     @contextlib.contextmanager
     def gathered(self, expected: Sequence[int]) -> Iterator[None]:
-        """Inside, a layer's block is gathered when the layer is called, and the next `expected` one sets off."""
+        """Inside, a layer's unit is gathered when the layer is called, and the next `expected` one sets off."""
         used: list[int] = []
 
-        def use(unit: int, *_: Any) -> None:
-            if used[-1:] != [unit]:
-                used.append(unit)
-                self._release(but=unit)
-                self._ask_for(unit)
-                self._lend(unit)
-                if len(used) < len(expected) and used == expected[: len(used)]:
-                    self._ask_for(expected[len(used)])
+        def use(unit: int, *_: object) -> None:
+            if used and used[-1] == unit:
+                return
+            used.append(unit)
+            self._release(but=unit)
+            self._ask_for(unit)
+            self._lend(unit)
+            is_as_expected = used == expected[: len(used)]
+            if is_as_expected and len(used) < len(expected):
+                self._ask_for(expected[len(used)])
 
         with contextlib.ExitStack() as stack:
             stack.callback(self._release)
-            for unit, members in enumerate(self.units):
-                for layer, _ in members.values():
-                    stack.push(layer.register_forward_pre_hook(functools.partial(use, unit)))
+            for unit, holder in enumerate(self._holders):
+                for member in holder.unit:
+                    stack.push(member.layer.register_forward_pre_hook(functools.partial(use, unit)))
             yield
         self.order = used
 
@@ -167,3 +182,30 @@ class Shards:
         while number := group.vote():
             self._begin(number - 1)
             self._release()
+
+    def _fsdp(self, unit: int) -> "FSDPModule":
+        return cast("FSDPModule", self._holders[unit])  # `fully_shard` has changed its class
+
+    def _ask_for(self, unit: int) -> None:
+        if unit not in self._gathering:
+            group.vote(unit + 1)
+            self._begin(unit)
+
+    def _begin(self, unit: int) -> None:
+        with group.committed(), _for_fsdp():
+            handle = self._fsdp(unit).unshard(async_op=True)
+            assert handle
+            self._gathering[unit] = handle
+
+    def _lend(self, unit: int) -> None:
+        with group.committed(), _for_fsdp():  # after a failed wait, FSDP2 would stay out of the unit's next gather
+            group.run(self._gathering[unit].wait, group.device)
+        for layer, weight in self._holders[unit].whole_weights():
+            self._loans.enter_context(layer.gathered(weight))
+
+    def _release(self, but: int | None = None) -> None:
+        self._loans.close()
+        for unit in [unit for unit in self._gathering if unit != but]:
+            with group.committed(), _for_fsdp():
+                group.run(self._gathering.pop(unit).wait, group.device)
+                self._fsdp(unit).reshard()

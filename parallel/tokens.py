@@ -6,7 +6,6 @@ Splits are uneven, since padding would change the softmax.
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -16,6 +15,7 @@ from comfy_nibble.parallel import group
 
 
 def shares(total: int) -> list[int]:
+    """By rank. The first ranks take the remainder."""
     ranks = dist.get_world_size()
     return [total // ranks + (rank < total % ranks) for rank in range(ranks)]
 
@@ -31,11 +31,14 @@ def _exchange(pieces: Sequence[Sequence[Tensor]], shapes: Sequence[Sequence[int]
     sent = sent.to(group.medium(like.device))
     received = sent.new_empty(sum(incoming))
     group.vote()
-    incoming_bytes, outgoing_bytes = ([count * like.itemsize for count in counts] for counts in (incoming, outgoing))
-    into, out_of = received.view(torch.uint8), sent.view(torch.uint8)
+    incoming_bytes = [count * like.itemsize for count in incoming]
+    outgoing_bytes = [count * like.itemsize for count in outgoing]
+    into = received.view(torch.uint8)
+    out_of = sent.view(torch.uint8)
     with group.committed():  # NCCL allocates its buffers at the first one
         group.run(lambda: dist.all_to_all_single(into, out_of, incoming_bytes, outgoing_bytes), sent.device)
-    return [part.view(shape) for part, shape in zip(received.to(like.device).split(incoming), shapes, strict=True)]
+    parts = received.to(like.device).split(incoming)
+    return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
 
 
 @dataclass(frozen=True)
@@ -55,18 +58,23 @@ class Tokens:
         return sum(map(sum, self.runs))
 
     def counts(self) -> list[int]:
+        """By rank."""
         return [sum(column) for column in zip(*self.runs, strict=True)]
 
     def pieces(self, whole: Tensor, dim: int, rank: int) -> list[Tensor]:
         """Views of a rank's tokens."""
-        return list(whole.split([size for run in self.runs for size in run], dim)[rank :: dist.get_world_size()])
+        everyones = whole.split([size for run in self.runs for size in run], dim)
+        return list(everyones[rank :: dist.get_world_size()])
 
     def own(self, whole: Tensor, dim: int = 1) -> Tensor:
         return torch.cat(self.pieces(whole, dim, dist.get_rank()), dim)
 
     def own_before(self, position: int | None) -> int | None:
         """Where a cut of the whole sequence falls in this rank's tokens."""
-        return None if position is None else int((self.own(torch.arange(len(self)), 0) < position).sum())
+        if position is None:
+            return None
+        own_positions = self.own(torch.arange(len(self)), 0)
+        return int((own_positions < position).sum())
 
     def _runs_of(self, part: Tensor, dim: int, rank: int) -> Sequence[Tensor]:
         return list(part.split([run[rank] for run in self.runs], dim))
@@ -78,7 +86,8 @@ class Tokens:
 
     def padded(self, own: Tensor, dim: int) -> Tensor:
         """The whole sequence, with zeros for other ranks' tokens."""
-        whole, rank = own.new_zeros(_resized(own, dim, len(self))), dist.get_rank()
+        whole = own.new_zeros(_resized(own, dim, len(self)))
+        rank = dist.get_rank()
         for slot, piece in zip(self.pieces(whole, dim, rank), self._runs_of(own, dim, rank), strict=True):
             slot.copy_(piece)
         return whole
@@ -87,17 +96,23 @@ class Tokens:
         shapes = [_resized(own, dim, count) for count in self.counts()]
         return self.joined(_exchange([[own]] * len(shapes), shapes), dim)
 
-    def attend(self, attention: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, mask: Any) -> Tensor:
+    def attend(self, attention: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
         """[B, heads, own tokens, D] each, and so is the result. `mask` is for the whole sequence."""
-        heads, counts, rank = shares(q.shape[1]), self.counts(), dist.get_rank()
-        by_rank = list(zip(*(tensor.split(heads, 1) for tensor in (q, k, v)), strict=True))
-        shapes = [(3, *_resized(by_rank[rank][0], 2, count)) for count in counts]
-        out, k, v = self.joined(_exchange(by_rank, shapes), 3)
+        rank = dist.get_rank()
+        heads = shares(q.shape[1])
+        counts = self.counts()
+
+        # Trade all heads of our tokens for our heads of all tokens.
+        by_rank = list(zip(q.split(heads, 1), k.split(heads, 1), v.split(heads, 1), strict=True))
+        own_heads = by_rank[rank][0]
+        qkv = self.joined(_exchange(by_rank, [(3, *_resized(own_heads, 2, count)) for count in counts]), 3)
         if mask is not None and mask.ndim == 4 and mask.shape[1] > 1:
             mask = mask.split(heads, 1)[rank]
-        if heads[rank]:
-            out = attention(out, k, v, heads[rank], mask=mask)
-        del k, v
+        # With fewer heads than ranks, some have none, and their empty q serves as the result.
+        out = attention(*qkv, heads[rank], mask=mask) if heads[rank] else qkv[0]
+        del qkv
+
+        # Trade back. The heads are joined token by token, which is the order that the next Linear reads.
         parts = [[torch.cat(self.pieces(out, 2, other), 2)] for other in range(len(counts))]
         arrived = _exchange(parts, [_resized(q, 1, count) for count in heads])
         return torch.cat([part.transpose(1, 2) for part in arrived], 2).transpose(1, 2)

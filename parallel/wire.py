@@ -1,6 +1,6 @@
 """Nests of tensors and plain values, sent between ranks as a JSON header and raw bytes. Nothing is pickled."""
 
-import dataclasses
+import functools
 import json
 import math
 import re
@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from comfy_kitchen import tensor as kitchen
+from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor
 
 from comfy_nibble.errors import NibbleError
-from comfy_nibble.ops import sealing
+from comfy_nibble.ops import parts, sealing
 from comfy_nibble.parallel import group
 
 # Left out: the placeholders int1 to uint7, which torch cannot copy, and the qint types, whose scales lie elsewhere.
@@ -25,6 +25,7 @@ DTYPES = {
 _SEQUENCES = {kind.__name__: kind for kind in (list, tuple, set, torch.Size)}
 # By name, the functions that may travel, and the classes whose instances travel as their attributes.
 Known = Mapping[str, Any]
+Tree = Any  # a value as JSON: a plain one as it is, and any other as a list that starts with its kind
 
 
 class Unsendable(NibbleError):
@@ -36,23 +37,36 @@ class Parcel(NamedTuple):
     tensors: list[Tensor]
 
 
-def described(value: Any) -> str:
-    named = value if hasattr(value, "__qualname__") else type(value)
+class _Spec(NamedTuple):
+    """What a receiver must know to make room for a tensor."""
+
+    dtype: str
+    shape: list[int]
+    is_cpu: bool
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * DTYPES[self.dtype].itemsize
+
+
+def described(value: object) -> str:
+    """The full name of a function or a class, or else of the value's class."""
+    named: Any = value if hasattr(value, "__qualname__") else type(value)
     return f"{named.__module__}.{named.__qualname__}"
 
 
-def pack(value: Any, name: str = "the value", known: Known | None = None) -> Parcel:
+def pack(value: object, name: str = "the value", known: Known | None = None) -> Parcel:
     """Raises, naming the place in `value`, if a part of it cannot travel. Copies no tensor."""
     tensors: list[Tensor] = []
-    names = {id(item): key for key, item in (known or {}).items()}
+    known_names = {id(item): key for key, item in (known or {}).items()}
 
-    def encode(item: Any, place: str) -> Any:
+    def encode(item: Any, place: str) -> Tree:
         if item is None or isinstance(item, bool | int | float | str):
             return item
-        if isinstance(item, kitchen.QuantizedTensor):
-            fields = {field.name: getattr(item._params, field.name) for field in dataclasses.fields(item._params)}
-            fields.pop("sealed", None)
-            return ["quantized", item._layout_cls, encode(item._qdata, place), encode(fields, place)]
+        if isinstance(item, QuantizedTensor):
+            layout, codes, fields = parts.taken_apart(item)
+            fields.pop("sealed", None)  # the receiver's copy is no model's weight yet
+            return ["quantized", layout, encode(codes, place), encode(fields, place)]
         if type(item) in (Tensor, torch.nn.Parameter):
             if str(item.dtype) not in DTYPES or item.layout != torch.strided or item.is_meta:
                 raise Unsendable(f"{place} is a {item.dtype} {item.layout} tensor on {item.device}")
@@ -64,37 +78,41 @@ def pack(value: Any, name: str = "the value", known: Known | None = None) -> Par
             return [type(item).__name__, *(encode(part, f"{place}[{i}]") for i, part in enumerate(item))]
         if type(item) is dict:
             return ["dict", *([encode(key, place), encode(part, f"{place}[{key!r}]")] for key, part in item.items())]
-        if id(item) in names:
-            return ["known", names[id(item)]]
-        if id(type(item)) in names:
-            return ["instance", names[id(type(item))], encode(vars(item), place)]
+        if id(item) in known_names:
+            return ["known", known_names[id(item)]]
+        if id(type(item)) in known_names:
+            return ["instance", known_names[id(type(item))], encode(vars(item), place)]
         raise Unsendable(f"{place} is {described(item)}")
 
     tree = encode(value, name)
-    specs = [[str(tensor.dtype), list(tensor.shape), tensor.is_cpu] for tensor in tensors]
+    specs = [_Spec(str(tensor.dtype), list(tensor.shape), tensor.is_cpu) for tensor in tensors]
     return Parcel(json.dumps([tree, specs]).encode(), tensors)
 
 
-def _decode(tree: Any, tensors: list[Tensor], known: Known) -> Any:
-    if not isinstance(tree, list):
-        return tree
-    kind, *rest = tree
-    if kind == "dict":
-        return {_decode(key, tensors, known): _decode(part, tensors, known) for key, part in rest}
-    parts = [_decode(part, tensors, known) for part in rest]
-    if kind == "quantized":
-        layout, qdata, fields = parts
-        params = kitchen.get_layout_class(layout).Params(**fields)
-        return sealing.guarded(kitchen.QuantizedTensor(qdata, layout, params))
-    if kind == "instance":
-        instance = object.__new__(known[parts[0]])
-        vars(instance).update(parts[1])
-        return instance
-    tables: dict[str, Any] = {"tensor": tensors, "dtype": DTYPES, "known": known}
-    return tables[kind][parts[0]] if kind in tables else _SEQUENCES[kind](parts)
+def _decode(tree: Tree, tensors: list[Tensor], known: Known) -> Any:
+    decode = functools.partial(_decode, tensors=tensors, known=known)
+    match tree:
+        case ["quantized", layout, codes, fields]:
+            return sealing.guarded(parts.put_together(layout, decode(codes), decode(fields)))
+        case ["tensor", index]:
+            return tensors[index]
+        case ["dtype", name]:
+            return DTYPES[name]
+        case ["dict", *items]:
+            return {decode(key): decode(part) for key, part in items}
+        case ["known", name]:
+            return known[name]
+        case ["instance", name, attributes]:
+            instance = object.__new__(known[name])
+            vars(instance).update(decode(attributes))
+            return instance
+        case [kind, *items]:
+            return _SEQUENCES[kind](map(decode, items))
+    return tree
 
 
 def _header(header: bytes, source: int) -> bytearray:
+    """The source's, on every rank."""
     length = torch.tensor([len(header)])
     group.vote()
     group.broadcast(length, source)
@@ -103,29 +121,33 @@ def _header(header: bytes, source: int) -> bytearray:
     return text
 
 
+def _place(is_cpu: bool) -> torch.device:
+    return torch.device("cpu") if is_cpu else group.device
+
+
+def _transfer(payloads: list[Tensor], source: int) -> None:
+    group.vote()  # after allocating, so that running out of memory is voted on too
+    for payload in payloads:
+        if payload.numel():
+            group.broadcast(payload, source)
+
+
 def send(parcel: Parcel) -> None:
     """To every other rank, each of which calls `receive`."""
     _header(parcel.header, dist.get_rank())
-    payloads = [group.as_bytes(t).to(group.medium(t.device if t.is_cpu else group.device)) for t in parcel.tensors]
-    group.vote()
-    for payload in filter(len, payloads):
-        group.broadcast(payload, dist.get_rank())
+    payloads = [group.as_bytes(tensor).to(group.medium(_place(tensor.is_cpu))) for tensor in parcel.tensors]
+    _transfer(payloads, dist.get_rank())
 
 
 def receive(source: int, known: Known | None = None) -> Any:
     """What was on the source's GPU arrives on this rank's."""
-    tree, specs = json.loads(_header(b"", source))
-    homes = [torch.device("cpu") if on_cpu else group.device for *_, on_cpu in specs]
-    payloads = [
-        torch.empty(math.prod(shape) * DTYPES[dtype].itemsize, dtype=torch.uint8, device=group.medium(home))
-        for (dtype, shape, _), home in zip(specs, homes, strict=True)
-    ]
-    group.vote()  # after allocating, so that running out of memory is voted on too
-    for payload in filter(len, payloads):
-        group.broadcast(payload, source)
+    tree, listed = json.loads(_header(b"", source))
+    specs = [_Spec(*fields) for fields in listed]
+    payloads = [torch.empty(spec.nbytes, dtype=torch.uint8, device=group.medium(_place(spec.is_cpu))) for spec in specs]
+    _transfer(payloads, source)
     tensors = [
-        payload.to(home).view(DTYPES[dtype]).view(shape)
-        for payload, (dtype, shape, _), home in zip(payloads, specs, homes, strict=True)
+        payload.to(_place(spec.is_cpu)).view(DTYPES[spec.dtype]).view(spec.shape)
+        for payload, spec in zip(payloads, specs, strict=True)
     ]
     return _decode(tree, tensors, known or {})
 

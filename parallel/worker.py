@@ -1,6 +1,10 @@
-"""A worker's life: take the set-up, join the group, run commands, and end when the line does."""
+"""A worker's life: take the set-up, join the group, run commands, and end when the line does.
+
+torch and ComfyUI are imported late: `worker_process.start` must come first.
+"""
 
 import contextlib
+import functools
 import gc
 import os
 import queue
@@ -9,14 +13,22 @@ import threading
 import time
 import traceback
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from comfy_nibble.errors import NibbleError
-from comfy_nibble.parallel import settings
-from comfy_nibble.parallel.messages import Line
+from comfy_nibble.ops.host import worker_process
+from comfy_nibble.parallel import handshake
+from comfy_nibble.parallel.messages import NO_CALL, Line, Message
 
+if TYPE_CHECKING:
+    from comfy_nibble.parallel.replicas import Replicas
+
+_PYTHON = [sys.executable, "-s"] if sys.flags.no_user_site else [sys.executable]
 # Not multiprocessing, whose children would import ComfyUI's main.py again.
-WORKER = [sys.executable, *["-s"] * sys.flags.no_user_site, str(Path(__file__).absolute().parents[1]), "worker"]
+WORKER = [*_PYTHON, str(Path(__file__).absolute().parents[1]), "worker"]
+_LONGEST_REPORT = 4000
+
+Inbox = queue.SimpleQueue[Message]
 
 
 def line_to_parent() -> Line:
@@ -27,74 +39,78 @@ def line_to_parent() -> Line:
     return line
 
 
-def _listen(line: Line, inbox: queue.SimpleQueue[Any]) -> NoReturn:
+def serve(line: Line, models: Path | None = None) -> NoReturn:
+    """`models` is where a rank on another machine keeps its copies of the files."""
+    inbox = Inbox()
+    threading.Thread(target=_listen, args=(line, inbox), daemon=True).start()
+    try:
+        replicas = _join(line, inbox, models)
+        _obey(line, inbox, replicas)
+    except BaseException as error:
+        _report(line, NO_CALL, error)
+    os._exit(1)
+
+
+def _listen(line: Line, inbox: Inbox) -> NoReturn:
     """Ends the process even in the middle of a collective, and even if ComfyUI was killed."""
-    store = []
+    store_file = None
     for message in line:
-        if isinstance(message, dict):
-            store = message["store"]
+        if isinstance(message, dict) and not message["store_port"]:
+            store_file = Path(message["store"])
         inbox.put(message)
-    if len(store) == 1:  # ComfyUI did not get to remove its private folder
+    if store_file:  # ComfyUI did not get to remove its private folder
         with contextlib.suppress(OSError):
-            os.remove(store[0])
-            os.rmdir(os.path.dirname(store[0]))
+            store_file.unlink()
+            store_file.parent.rmdir()
     os._exit(0)
 
 
 def _report(line: Line, call: int, error: BaseException) -> None:
-    if not isinstance(error, NibbleError):
+    if isinstance(error, NibbleError):
+        text = str(error)
+    else:
         traceback.print_exception(error)
-    text = str(error) if isinstance(error, NibbleError) else f"{type(error).__name__}: {error}"
-    line.send({"call": call, "error": text[:4000]})
+        text = f"{type(error).__name__}: {error}"
+    line.send({"call": call, "error": text[:_LONGEST_REPORT]})
 
 
-def _join(line: Line, inbox: queue.SimpleQueue[Any], models: Path | None) -> Any:
-    setup = inbox.get()
-    device, neighbours, address = setup["device"], setup["neighbours"], setup["address"]
-    settings.start_host(setup["flags"], device, setup["dynamic"], neighbours)
+def _join(line: Line, inbox: Inbox, models: Path | None) -> "Replicas":
+    setup: handshake.Setup = inbox.get()
+    worker_process.start(setup["flags"], setup["device"], setup["dynamic_vram"], setup["neighbours"])
     import torch
 
     from comfy_nibble.parallel import group, replicas
 
     gc.freeze()  # or each full collection walks all that was imported, while the other ranks wait
-    torch.set_num_threads(setup["threads"] or max(torch.get_num_threads() // neighbours, 1))
-    store = group.store_at(*setup["store"])
-    group.interface_of(address)  # whatever can fail comes first: once rank 0 joins, it waits
-    line.send({"versions": settings.versions()})
-    inbox.get()  # every rank is ready
-    group.join(store, setup["rank"], setup["ranks"], torch.device(device), setup["nccl"], address)
+    even_share = max(torch.get_num_threads() // setup["neighbours"], 1)
+    torch.set_num_threads(setup["threads"] or even_share)
+    store = group.store_at(setup["store"], setup["store_port"])
+    group.interface_of(setup["address"])  # whatever can fail comes first: once rank 0 joins, it waits
+    line.send({"versions": handshake.versions()})
+    inbox.get()  # JOIN: every rank is ready
+    group.join(store, setup["rank"], setup["ranks"], torch.device(setup["device"]), setup["nccl"], setup["address"])
     return replicas.Replicas(models)
 
 
-def _answer(line: Line, replicas: Any, call: int, name: str, *arguments: Any) -> None:
-    from comfy_nibble.parallel import group
-
-    try:
-        with contextlib.suppress(Exception), group.together(lambda error: _report(line, call, error)):
-            replicas.CALLS[name](replicas, *arguments)
-    except group.Stranded as error:
-        time.sleep(1)  # if another rank's death is the cause, that is what rank 0 should hear of first
-        raise error.__cause__ or error from None
-
-
-def _obey(line: Line, inbox: queue.SimpleQueue[Any], replicas: Any) -> NoReturn:
+def _obey(line: Line, inbox: Inbox, replicas: "Replicas") -> NoReturn:
     import torch
 
     while True:
         call, name, *arguments = inbox.get()  # waiting in a collective instead would time out between prompts
         with torch.inference_mode():
-            if call:
-                _answer(line, replicas, call, name, *arguments)
-            else:
+            if call == NO_CALL:
                 replicas.NOTICES[name](replicas, *arguments)
+            else:
+                _answer(line, replicas, call, name, arguments)
 
 
-def serve(line: Line, models: Path | None = None) -> NoReturn:
-    """`models` is where a rank on another machine keeps its copies of the files."""
-    inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
-    threading.Thread(target=_listen, args=(line, inbox), daemon=True).start()
+def _answer(line: Line, replicas: "Replicas", call: int, name: str, arguments: list[Message]) -> None:
+    """An ordinary failure is reported and voted on, and the worker goes on."""
+    from comfy_nibble.parallel import group
+
     try:
-        _obey(line, inbox, _join(line, inbox, models))
-    except BaseException as error:
-        _report(line, 0, error)
-    os._exit(1)
+        with contextlib.suppress(Exception), group.together(functools.partial(_report, line, call)):
+            replicas.CALLS[name](replicas, *arguments)
+    except group.Stranded as error:
+        time.sleep(1)  # if another rank's death is the cause, that is what rank 0 should hear of first
+        raise error.__cause__ or error from None

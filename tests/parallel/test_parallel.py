@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import inspect
 import json
 import logging
 import os
@@ -35,13 +36,29 @@ from comfy_nibble.kernels.cpu import backend as cpu_backend
 from comfy_nibble.kernels.gpu import int8 as gpu_int8
 from comfy_nibble.loaders.checkpoint import load_checkpoint
 from comfy_nibble.loaders.model import load_model
-from comfy_nibble.ops.modules.packed_layer import stored_layers
+from comfy_nibble.ops import parts
+from comfy_nibble.ops.modules.packed_layer import packed_layers
 from comfy_nibble.ops.weights import file_of
-from comfy_nibble.parallel import devices, messages, model_description, pool, recording, settings, steps, wire
+from comfy_nibble.parallel import (
+    devices,
+    handshake,
+    launching,
+    messages,
+    pool,
+    recording,
+    replica_origin,
+    sequence,
+    shards,
+    steps,
+    supervisor,
+    wire,
+)
 from comfy_nibble.parallel.model import parallel, save_checkpoint
 from comfy_nibble.parallel.shards import is_sharded
-from comfy_nibble.quantize import from_model
-from comfy_nibble.quantize.calibration.sampling import Run, calibrate
+from comfy_nibble.parallel.supervisor import RankError
+from comfy_nibble.quantize import in_memory
+from comfy_nibble.quantize.calibration.runs import SamplerRun
+from comfy_nibble.quantize.calibration.sampling import calibrate
 from comfy_nibble.quantize.presets import preset_named
 from comfy_nibble.tests.support import fake_gpu, gguf_files, host_models, ranks, tiny_models
 from comfy_nibble.tests.support.host_models import as_in_a_node, assert_differ, assert_same, flux, lora, patched  # noqa: F401
@@ -84,10 +101,11 @@ def files(tmp_path_factory):
         return file
 
     worker = [sys.executable, str(Path(__file__).parents[1] / "support" / "parallel_worker.py")]
-    with mock.patch.object(pool, "WORKER", worker), ranks.NARROW_QWEN:
+    with mock.patch.object(launching, "WORKER", worker), ranks.NARROW_QWEN:
         yield SimpleNamespace(path=path, load=lambda *args: load_model(path(*args), "exact"), folder=folder)
     pool.stop()
-    assert not dist.is_initialized() and not workers()
+    assert not dist.is_initialized()
+    assert not workers()
 
 
 def workers():
@@ -118,7 +136,7 @@ def expected(files):
 
 
 def quantized(model, preset):
-    return from_model.quantized(model, preset_named(preset), compute="exact")[0]
+    return in_memory.quantized(model, preset_named(preset), compute="exact")[0]
 
 
 def listeners(parent):
@@ -131,7 +149,8 @@ def listeners(parent):
 
 def test_one_device_changes_nothing(files):
     model = files.load("flux")
-    assert parallel(model) is model and parallel(model, " CPU ", "sharded") is model
+    assert parallel(model) is model
+    assert parallel(model, " CPU ", "sharded") is model
 
 
 @pytest.mark.parametrize(
@@ -176,7 +195,7 @@ def test_auto_shards_only_what_then_fits(tmp_path, monkeypatch, memory, sharded)
     """`memory` is the smaller GPU's, in model sizes. Two ranks of this model hold 0.73 each, blocks in flight too."""
     gguf_files.write(path := tmp_path / "deep.gguf", tiny_models.state_dict("wan", hidden=128, depth=32), "Q4_0")
     model, gpus = load_model(path), ("cuda:0", "cuda:1")
-    size = sum(layer.weight.nbytes for layer in stored_layers(model.model).values())
+    size = sum(layer.weight.nbytes for layer in packed_layers(model.model).values())
     monkeypatch.setattr(devices, "parse", lambda *_: gpus)
     monkeypatch.setattr(devices, "uses_nccl", lambda _: True)
     monkeypatch.setattr(host, "get_total_memory", lambda gpu: size * (memory if gpu.index else 9))
@@ -185,10 +204,11 @@ def test_auto_shards_only_what_then_fits(tmp_path, monkeypatch, memory, sharded)
 
 def test_a_loras_header_grows_no_faster_than_the_lora(flux):  # noqa: F811
     model = load_model(flux.path)
-    loras = [lora(name, *layer.weight.shape) for name, layer in stored_layers(model.model).items()]
+    loras = [lora(name, *layer.weight.shape) for name, layer in packed_layers(model.model).items()]
     files = loras[0], {key: value for file in loras for key, value in file.items()}
-    one, every = (len(steps._packed_patches(patched(model, file), ()).header) for file in files)
-    assert len(loras) > 20 and every < 1.2 * len(loras) * one
+    one, every = (len(steps._packed_patches(patched(model, file)).header) for file in files)
+    assert len(loras) > 20
+    assert every < 1.2 * len(loras) * one
 
 
 def stranger(*args, **kwargs):
@@ -234,27 +254,80 @@ def test_what_cannot_travel_is_refused_before_any_collective(value):
 def test_comfyui_loads_no_sharded_weight(flux, mode):  # noqa: F811
     with fake_gpu.MODES[mode](flux.size):
         plain = load_model(flux.path)
-        model = patched(model_description.load(replace(model_description.source_of(plain), ranks=8)), host_models.PLAIN)
+        model = patched(replace(replica_origin.of(plain), shard_count=8).reload(), host_models.PLAIN)
         assert_same(host_models.sample(model), host_models.sample(patched(plain, host_models.PLAIN)))  # from the file
         host.load_models_gpu([model])
-        assert not model.is_dynamic() and not model.pinned
-        assert all(file_of(layer.weight) and layer.streamed for layer in stored_layers(model.model).values())
+        assert not model.is_dynamic()
+        assert not model.pinned
+        assert all(
+            file_of(layer.weight) and layer.placement.is_streamed for layer in packed_layers(model.model).values()
+        )
+
+
+# As released checkpoints hold them, after the weight's name and a plane's.
+SAVED_FORMATS = {
+    "GGML": "('NibbleGGML', None, 'Q4_0', False, (1536, 512), (torch.uint8, (1536, 288)))",
+    "FP8": "('TensorCoreFP8E4M3Layout', (1536, 512), (torch.float8_e4m3fn, (1536, 512)), (torch.float32, ()))",
+}
+
+
+@pytest.mark.parametrize(("kind", "planes"), [("GGML", ["qdata"]), ("FP8", ["qdata", "scale"])])
+def test_a_checkpoints_keys_stay_those_that_saved_checkpoints_hold(files, kind, planes):
+    layer = files.load("flux", kind).model.get_submodule(QKV)
+    member = shards.Member(QKV, layer, layer.weight)
+    keys = [shards.checkpoint_key(member, plane) for plane in parts.planes(layer.weight)]
+    assert keys == [f"{QKV}.weight.{plane} {SAVED_FORMATS[kind]}" for plane in planes]
+
+
+def _renamed(block, old, new):
+    """As a later ComfyUI might."""
+    signature = inspect.signature(block.forward)
+    parameters = [p.replace(name=new) if p.name == old else p for p in signature.parameters.values()]
+    block.forward = functools.partial(block.forward)
+    block.forward.__signature__ = signature.replace(parameters=parameters)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda net: _renamed(net.double_blocks[0], "modulation_dims_img", "spans"), "argument 'modulation_dims_img'"),
+        (lambda net: net.double_blocks[0].register_forward_pre_hook(lambda *_: ((), {}), with_kwargs=True), "'txt'"),
+        (lambda net: delattr(net, "single_blocks"), "has no single_blocks"),
+    ],
+)
+def test_a_model_that_comfyui_has_changed_is_refused_by_name(files, change, message):
+    net = files.load("flux").model.diffusion_model
+    arguments = {"x": torch.zeros(1, 16, 4, 4), "timestep": torch.ones(1), "context": torch.zeros(1, 3, 64)}
+    change(net)
+    with pytest.raises(NibbleError, match=f"This Flux .*{message}.* Update ComfyUI-Nibble"):
+        sequence.forward(net, arguments)
+
+
+def test_a_model_without_an_inner_forward_is_refused(files, monkeypatch):
+    net = files.load("flux").model.diffusion_model
+    monkeypatch.delattr(type(net), "_forward")
+    with pytest.raises(NibbleError, match="calls a Flux model in a new way"):
+        sequence.forward(net, {})
 
 
 def test_a_worker_that_cannot_start_is_named(files):
-    with mock.patch.object(pool, "WORKER", [sys.executable, "-c", "raise SystemExit(3)"]):
-        with pytest.raises(pool.RankError, match=r"Rank 1 \(cpu\) ended, with exit status 3"):
+    with mock.patch.object(launching, "WORKER", [sys.executable, "-c", "raise SystemExit(3)"]):
+        with pytest.raises(RankError, match=r"Rank 1 \(cpu\) ended, with exit status 3"):
             sample(parallel(files.load("flux"), TWO))
-    assert not workers() and not dist.is_initialized()
+    assert not workers()
+    assert not dist.is_initialized()
 
 
 def test_a_worker_that_dies_while_joining_is_named(files):
     """The tests that follow show that the next pool starts."""
-    ready = json.dumps({"versions": settings.versions()})
-    with mock.patch.object(pool, "WORKER", [sys.executable, "-c", f"input(); print({ready!r}, flush=True); input()"]):
-        with pytest.raises(pool.RankError, match=r"Rank 1 \(cpu\) ended"):
+    ready = json.dumps({"versions": handshake.versions()})
+    with mock.patch.object(
+        launching, "WORKER", [sys.executable, "-c", f"input(); print({ready!r}, flush=True); input()"]
+    ):
+        with pytest.raises(RankError, match=r"Rank 1 \(cpu\) ended"):
             sample(parallel(files.load("flux"), TWO))
-    assert not workers() and not dist.is_initialized()
+    assert not workers()
+    assert not dist.is_initialized()
 
 
 class OnAnyPool:
@@ -287,7 +360,8 @@ class OnAnyPool:
 
         with mock.patch.object(routes, "linear", linear):
             assert_same(sample(parallel(model, self.devices)), sample(model), 0.03)  # 8 bits magnify any difference
-        assert taken == taken[len(taken) // 2 :] * 2 and any(rows == 22 for _, rows in taken)
+        assert taken == taken[len(taken) // 2 :] * 2
+        assert any(rows == 22 for _, rows in taken)
 
     @pytest.mark.parametrize("case", ranks.CASES)
     def test_each_family_agrees_and_shares_its_tokens_out(self, files, case):
@@ -303,7 +377,7 @@ class OnAnyPool:
     @pytest.mark.parametrize("kind", ["GGML", "FP8"])
     def test_a_rank_holds_its_share_and_gathers_move_the_stored_bytes(self, files, kind):
         model, count = parallel(files.load("flux", kind), self.devices, "sharded"), len(self.devices.split(","))
-        layers, gathered, in_flight = stored_layers(model.model), [], []
+        layers, gathered, in_flight = packed_layers(model.model), [], []
         stored = sum(layer.weight.nbytes for layer in layers.values())
 
         def note(output):
@@ -323,10 +397,11 @@ class OnAnyPool:
     def test_a_calibration_is_that_of_one_process(self, files):
         family, weights = ("flux", "sharded") if self.devices == TWO else ("wan", "replicated")
         cond = tiny_models.conditioning(family, 0, 11, **SIZES[family])
-        run, model = Run(cond, {"samples": tiny_models.latent(family, 6)}, 0, 1), files.load(family)
+        run, model = SamplerRun(cond, {"samples": tiny_models.latent(family, 6)}, 0, 1), files.load(family)
         with mock.patch.object(recording, "reduced", wraps=recording.reduced) as reductions:
             found, expected = calibrate(parallel(model, self.devices, weights), run), calibrate(model, run)
-        assert reductions.call_count == 1 and found.layers.keys() == expected.layers.keys()
+        assert reductions.call_count == 1
+        assert found.layers.keys() == expected.layers.keys()
         assert any(layer.sensitivity for layer in expected.layers.values())
         for name, layer in expected.layers.items():
             assert found.layers[name].sensitivity == (layer.sensitivity and pytest.approx(layer.sensitivity, rel=1e-2))
@@ -352,7 +427,7 @@ class TestThreeRanks(OnAnyPool):
         sample(model)
         before = workers()
         self.everywhere(ranks.fail_in_a_block, "raise")
-        with pytest.raises(pool.RankError, match=r"Rank 2 \(cpu\) failed: OutOfMemoryError: no room"):
+        with pytest.raises(RankError, match=r"Rank 2 \(cpu\) failed: OutOfMemoryError: no room"):
             sample(model)
         assert_same(sample(model), expected())
         assert workers() == before
@@ -361,7 +436,7 @@ class TestThreeRanks(OnAnyPool):
         model = parallel(files.load("flux"), THREE, "sharded")
         sample(model)
         self.everywhere(ranks.fail_in_a_block, "die")
-        with pytest.raises(pool.RankError, match=r"Rank 2 \(cpu\) ended"):
+        with pytest.raises(RankError, match=r"Rank 2 \(cpu\) ended"):
             sample(model)
         assert not workers()
 
@@ -378,7 +453,7 @@ class TestTwoRanks(OnAnyPool):
         held, original = self.everywhere(ranks.shard_bytes), files.load("flux", kind).model
         for key in held[0]:
             name, plane = key.split()[0].split(".weight.")
-            data = ranks.copying.planes(original.get_submodule(name).weight)[plane]
+            data = parts.planes(original.get_submodule(name).weight)[plane]
             assert ranks.same_bytes(torch.cat([part[key] for part in held]), data)
 
     def test_a_checkpoint_that_does_not_fit_is_refused(self, files, tmp_path):
@@ -426,7 +501,8 @@ class TestTwoRanks(OnAnyPool):
         with pytest.raises(NibbleError, match="OpenAISignatureMMDITWrapper model cannot be split"):
             parallel(model, TWO, "replicated")
         with caplog.at_level(logging.WARNING):
-            assert parallel(model, TWO) is model and "cannot be split by sequence" in caplog.text
+            assert parallel(model, TWO) is model
+            assert "cannot be split by sequence" in caplog.text
         gathered = []
         with ranks.gathers(gathered.append):
             found = sample(patched(parallel(model, TWO, "sharded"), LORAS["sd3"]), "sd3")
@@ -503,7 +579,7 @@ class TestTwoRanks(OnAnyPool):
         sample(model)
         self.everywhere(ranks.fail_in_a_block, "hang")
         cancel = threading.Timer(0.5, host.interrupt_current_processing)
-        with mock.patch.object(pool, "GRACE", 0.5), in_a_block(model, cancel.start):
+        with mock.patch.object(supervisor, "GRACE", 0.5), in_a_block(model, cancel.start):
             with pytest.raises(host.InterruptProcessingException):
                 sample(model)
         assert not workers()
@@ -518,20 +594,20 @@ class TestTwoRanks(OnAnyPool):
         assert not workers()
         assert_same(sample(model), expected())
         self.everywhere(ranks.fail_in_the_next_gather)
-        with pytest.raises(pool.RankError, match=r"Rank 1 \(cpu\) failed: OutOfMemoryError: no room"):
+        with pytest.raises(RankError, match=r"Rank 1 \(cpu\) failed: OutOfMemoryError: no room"):
             sample(model)
         assert not workers()
 
     def test_a_worker_that_dies_between_two_steps_ends_the_run(self, files):
         def kill_afterwards(run, *args, **kwargs):
-            result, running = run(*args, **kwargs), pool.running()
+            result, running = run(*args, **kwargs), pool.running().supervisor
             running.workers[0].process.kill()
             running.broken.wait()
             return result
 
         model = parallel(files.load("flux"), TWO)
         model.add_wrapper("diffusion_model", kill_afterwards)
-        with pytest.raises(pool.RankError, match=r"Rank 1 \(cpu\) ended"):
+        with pytest.raises(RankError, match=r"Rank 1 \(cpu\) ended"):
             sample(model)
 
 
@@ -568,11 +644,11 @@ def test_ranks_join_through_torchrun_and_need_the_same_file(files, expected, tmp
         for weights in ("replicated", "sharded"):
             assert_same(sample(parallel(files.load("flux"), "cpu,remote,remote", weights)), expected())
         assert listeners(psutil.Process()) == {"127.0.0.1"}
-        with pytest.raises(pool.RankError, match=r"Rank . \(on 127.0.0.1\) failed: flux1.gguf .* is not the same file"):
+        with pytest.raises(RankError, match=r"Rank . \(on 127.0.0.1\) failed: flux1.gguf .* is not the same file"):
             sample(parallel(files.load("flux", "GGML", 1), "cpu,remote,remote"))
 
         def freeze(processes):
-            for worker in pool.running().workers:
+            for worker in pool.running().supervisor.workers:
                 worker.line.connection.settimeout(3 * messages.BEAT)
             time.sleep(messages.BEAT)  # the next read has that patience
             for process in processes:
@@ -589,7 +665,7 @@ def test_ranks_join_through_torchrun_and_need_the_same_file(files, expected, tmp
         busy, hook = [relay.children()[0] for relay in relays], in_a_block(model, stall)
         assert_same(sample(model), expected())
         with in_a_block(model, lambda: freeze(relays + busy)):  # the machine falls silent, with its sockets open
-            with pytest.raises(pool.RankError, match=r"Rank . \(on 127.0.0.1\) no longer answers"):
+            with pytest.raises(RankError, match=r"Rank . \(on 127.0.0.1\) no longer answers"):
                 sample(model)
         assert not dist.is_initialized()
         for relay in relays:

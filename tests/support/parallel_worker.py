@@ -9,11 +9,11 @@ if __name__ == "__main__":
     del sys.path[0]
     runpy.run_path(str(Path(__file__).parents[2] / "__init__.py"))
     from comfy_nibble import cli
-    from comfy_nibble.parallel import settings
+    from comfy_nibble.ops.host import worker_process
 
-    def start_host(*args, start=settings.start_host):
+    def start_host(*args, start=worker_process.start):
         start(*args)
         importlib.import_module("comfy_nibble.tests.support.ranks").extend_worker()
 
-    settings.start_host = start_host
+    worker_process.start = start_host
     sys.exit(cli.main(["worker", *sys.argv[1:]]))

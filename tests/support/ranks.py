@@ -28,7 +28,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate
 from torch.distributed.tensor.debug import CommDebugMode
 
 from comfy_nibble.kernels.routes import MANY_ROWS
-from comfy_nibble.ops import copying, ggml, sealing
+from comfy_nibble.ops import copying, ggml, parts, sealing
 from comfy_nibble.parallel import group, pool, sequence, splittable, unrepeatable, wire
 from comfy_nibble.parallel.replicas import Replicas
 from comfy_nibble.tests.support.tiny_models import relative_error
@@ -86,8 +86,10 @@ def tensors_keep_shape_and_dtype():
         finally:
             torch.use_deterministic_algorithms(False)
         for found, expected in zip(received, sent, strict=True):
-            assert (found.dtype, found.shape) == (expected.dtype, expected.shape) and same_bytes(found, expected)
-        assert received[-4].tolist() == noise(3, 5).t().tolist() and received[-1].tolist() == sent[-1].tolist()
+            assert (found.dtype, found.shape) == (expected.dtype, expected.shape)
+            assert same_bytes(found, expected)
+        assert received[-4].tolist() == noise(3, 5).t().tolist()
+        assert received[-1].tolist() == sent[-1].tolist()
         nest = {("a", 1): [None, 1.5, True, "x", torch.Size([2, 0])], "b": ({3}, torch.bfloat16, float("inf"))}
         assert wire.broadcast(nest, source) == nest
 
@@ -100,8 +102,8 @@ def quantized(kind, seed):
 
 
 def is_same(found, expected):
-    parts = zip(copying.planes(found).values(), copying.planes(expected).values(), strict=True)
-    return copying.format_of(found) == copying.format_of(expected) and all(same_bytes(*pair) for pair in parts)
+    pairs = zip(parts.planes(found).values(), parts.planes(expected).values(), strict=True)
+    return parts.format_of(found) == parts.format_of(expected) and all(same_bytes(*pair) for pair in pairs)
 
 
 def collectives_carry_blocks_and_scales():
@@ -140,7 +142,9 @@ def sums_stay_sums():
         to, source = spread(own * 0, Partial()), spread(own, Partial())
         with CommDebugMode() as traffic:
             copy_(to, source)
-        assert traffic.get_total_counts() == 0 and to.placements == (Partial(),) and torch.equal(to.to_local(), own)
+        assert traffic.get_total_counts() == 0
+        assert to.placements == (Partial(),)
+        assert torch.equal(to.to_local(), own)
         assert torch.equal(to.full_tensor(), total)
     for placement in (Replicate(), Partial("max"), Partial("avg")):
         to = copying.copy_(spread(own * 0, placement), source)
@@ -290,7 +294,9 @@ def family_agrees(case):
         rows.clear()
         routes.clear()
         assert relative_error(sequence.forward(net, arguments), expected) < 1e-5
-    assert alone and routes == alone and not list(unrepeatable.changes(net))
+    assert alone
+    assert routes == alone
+    assert not list(unrepeatable.changes(net))
     everyone = from_all(rows)
     assert whole == {name: sum(r[name] for r in everyone) if own[name] else rows[name] for name in rows}
     blocks = splittable.blocks_of(net)
