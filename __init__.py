@@ -2,7 +2,6 @@
 
 import importlib.util
 import sys
-from typing import Any
 
 WEB_DIRECTORY = "web"
 
@@ -17,7 +16,7 @@ elif __name__ == "comfy_nibble":
     libraries.prefer_installed()
 
 
-def comfy_entrypoint() -> Any:
+def comfy_entrypoint() -> object:
     from comfy_nibble.ops.host.contract import require_host
 
     require_host()

@@ -42,7 +42,8 @@ def build_parser() -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         command.set_defaults(run=module.run)
         module.add_arguments(command)
-        command.epilog = f"{command.epilog or ''}\n\n{_examples(f'{name} {call}' for call in calls)}".strip()
+        examples = _examples(f"{name} {call}" for call in calls)
+        command.epilog = f"{command.epilog}\n\n{examples}" if command.epilog else examples
         command.formatter_class = parser.formatter_class
     return parser
 

@@ -34,6 +34,6 @@ def run(args: argparse.Namespace) -> None:
     except (RuntimeError, AssertionError) as error:
         raise NibbleError(f"torch cannot use the device {args.device!r}. Try --device cpu. ({error})") from error
     dtype = getattr(torch, args.dtype) if args.dtype else results.usual_dtype(device)
-    tokens = args.tokens or ([1, 77, 1024] if device.type == "cpu" else [1, 77, 1536, 4608])
-    found = results.measure(file, device, dtype, tokens)
+    usual_tokens = [1, 77, 1024] if device.type == "cpu" else [1, 77, 1536, 4608]
+    found = results.measure(file, device, dtype, args.tokens or usual_tokens)
     print(json.dumps(found, indent=2) if args.json else results.as_text(found))

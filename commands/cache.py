@@ -30,24 +30,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     root = _root(args)
-    print(*(_clear(root) if args.action == "clear" else _list(root)), sep="\n")
+    lines = _clear(root) if args.action == "clear" else _list(root)
+    print(*lines, sep="\n")
 
 
 def _list(root: Path) -> list[str]:
-    entries, partials = (
-        cache_folder.entries(root / cache_folder.LAYOUT),
-        cache_folder.partials(root / cache_folder.LAYOUT),
-    )
+    folder = root / cache_folder.LAYOUT
+    entries = cache_folder.entries(folder)
+    partials = cache_folder.partials(folder)
     lines = []
     for entry in reversed(entries):
         used = time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.used))
         lines.append(f"{used}  {as_size(entry.size):>10}  {entry.path.name}")
     lines += [f"{'unfinished':16}  {as_size(size):>10}  {path.name}" for path, size in partials.items()]
     size = sum(entry.size for entry in entries) + sum(partials.values())
-    return [
-        *lines,
-        f"{_counted(len(entries), len(partials))}, {as_size(size)} of {as_size(cache_folder.limit())}, in {root}",
-    ]
+    counts = _counted(len(entries), len(partials))
+    return [*lines, f"{counts}, {as_size(size)} of {as_size(cache_folder.limit())}, in {root}"]
 
 
 def _clear(root: Path) -> list[str]:
@@ -85,17 +83,14 @@ def _root(args: argparse.Namespace) -> Path:
 def _configured(host: Path, configs: list[Path]) -> list[str]:
     """The folders that these files name for the cache. ComfyUI's own code reads them, and needs no torch for it."""
     sys.path.insert(0, str(host))
-    import folder_paths
     import yaml  # type: ignore[import-untyped]
     from utils.extra_config import load_extra_path_config  # type: ignore[import-not-found]
+
+    from comfy_nibble.ops.host import model_paths
 
     for config in configs:
         try:
             load_extra_path_config(config)
         except (yaml.YAMLError, ValueError, TypeError, AttributeError, RecursionError) as error:
             raise NibbleError(f"ComfyUI cannot read model paths from {config}: {error}. Correct it.") from error
-    return (
-        folder_paths.get_folder_paths(cache_folder.FOLDER)
-        if cache_folder.FOLDER in folder_paths.folder_names_and_paths
-        else []
-    )
+    return model_paths.directories_of(cache_folder.FOLDER)

@@ -50,9 +50,17 @@ def has_gpu() -> bool:
 
 def make_importable(folder: Path | None = None) -> None:
     """After this, `import comfy.sd` works, on the CPU if there is no GPU. `headless.start` gives the whole host."""
-    if "comfy.model_management" in sys.modules:
-        return
-    sys.path.insert(0, str(find(folder)))
+    root = str(find(folder))
+    if root not in sys.path:
+        sys.path.insert(0, root)
     from comfy.cli_args import args
 
     args.cpu = args.cpu or not has_gpu()  # read once, when comfy.model_management is first imported
+
+
+def registered_formats(folder: Path | None = None) -> dict[str, str]:
+    """The quantized formats of that ComfyUI, which may be newer than this pack. Importing it takes seconds."""
+    make_importable(folder)
+    from comfy_nibble.ops.host import formats
+
+    return formats.registered_formats()

@@ -1,6 +1,7 @@
 """Say what a GGUF or safetensors file is, where it belongs and what it holds."""
 
 import argparse
+import contextlib
 import json
 from pathlib import Path
 
@@ -18,20 +19,12 @@ def run(args: argparse.Namespace) -> None:
     from comfy_nibble.loaders import inspection
     from comfy_nibble.loaders.files import opening, scales
 
-    file, formats = opening.open_model_file(args.file), scales.EVERY_COMFYUIS_FORMATS
+    file = opening.open_model_file(args.file)
+    formats = set(scales.EVERY_COMFYUIS_FORMATS)
     if any(marker["format"] not in formats for marker in inspection.native_markers(file).values()):
-        formats |= _formats_of_comfyui()
+        with contextlib.suppress(NibbleError, ImportError):  # only ComfyUI knows newer ones, and it may not be here
+            formats.update(comfyui.registered_formats())
     found = inspection.describe(file, args.verify, formats)
     print(json.dumps(found, indent=2) if args.json else inspection.as_text(found))
     if found["problems"]:
         raise NibbleError("\n".join(found["problems"]))
-
-
-def _formats_of_comfyui() -> set[str]:
-    """Only ComfyUI can say whether it has a newer format. Importing it takes seconds, and it may not be here."""
-    try:
-        comfyui.make_importable()
-        import comfy.quant_ops
-    except (NibbleError, ImportError):
-        return set()
-    return set(comfy.quant_ops.QUANT_ALGOS)

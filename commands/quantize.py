@@ -6,11 +6,16 @@ import math
 import re
 from decimal import Decimal
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from comfy_nibble.commands import comfyui, texts
 from comfy_nibble.errors import NibbleError
 from comfy_nibble.quantize import digests, presets
 
+if TYPE_CHECKING:
+    from comfy_nibble.quantize.sources import Source
+
+_POWERS = {None: 0, "k": 1, "m": 2, "g": 3, "t": 4}
 _FEWEST_BARE_BYTES = 4096  # a smaller number without a unit was meant as GB or MB
 
 
@@ -26,11 +31,16 @@ def lora(text: str) -> tuple[Path, float]:
 def size(text: str) -> int:
     """7GB, 6.5 GiB, 900MB, or bytes."""
     found = re.fullmatch(r"(\d{1,15}\.?\d*|\.\d+) *(?:([kmgt])(i?))?b?", text.strip().lower())
-    base = 1024 if found and found[3] else 1000
-    if not found or not (count := int(Decimal(found[1]) * base ** " kmgt".index(found[2] or " "))):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a size. Write it like 7GB, 6.5GiB or 900MB.")
-    if not found[2] and count < _FEWEST_BARE_BYTES:
-        raise argparse.ArgumentTypeError(f"{text!r} would be bytes. Add a unit: {found[1]}GB or {found[1]}MB.")
+    no_size = argparse.ArgumentTypeError(f"{text!r} is not a size. Write it like 7GB, 6.5GiB or 900MB.")
+    if not found:
+        raise no_size
+    number, prefix, is_binary = found.groups()
+    base = 1024 if is_binary else 1000
+    count = int(Decimal(number) * base ** _POWERS[prefix])
+    if not count:
+        raise no_size
+    if not prefix and count < _FEWEST_BARE_BYTES:
+        raise argparse.ArgumentTypeError(f"{text!r} would be bytes. Add a unit: {number}GB or {number}MB.")
     return count
 
 
@@ -51,11 +61,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _preset(args: argparse.Namespace) -> presets.Preset:
     with contextlib.suppress(NibbleError):
         return presets.preset_named(args.to)
+    host_formats: dict[str, str] = {}
     if args.to[:1].upper() not in "QI":  # it may be a format that this ComfyUI has added
         with contextlib.suppress(NibbleError):
-            comfyui.make_importable(args.comfyui)
-            import comfy.quant_ops  # noqa: F401
-    return presets.preset_named(args.to)
+            host_formats = comfyui.registered_formats(args.comfyui)
+    return presets.preset_named(args.to, host_formats)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -68,24 +78,25 @@ def run(args: argparse.Namespace) -> None:
     from comfy_nibble.quantize.calibration import imatrix
 
     rules = texts.read(args.recipe, errors="replace") if args.recipe else ""  # a comment may be in any code page
-    recipe = recipes.parse(rules, args.size)
-    preset, calibration = tuning.preset_for(preset, recipe), args.calibration and imatrix.load(args.calibration)
+    calibration = imatrix.load(args.calibration) if args.calibration else None
     file = open_model_file(args.source)
-    stem, suffix = convert.stem(args.source), convert.suffix(preset)
-    target = _target(args, f"{stem}-{preset.name}{suffix}")
-    container, source = convert.container_for(target, preset), sources.of_file(file)
-    if args.lora or comfyui.is_available(args.comfyui):
-        comfyui.make_importable(args.comfyui)
-        from comfy_nibble.quantize import built_model, from_model
 
-        source = built_model.examined(source)
-        if args.lora:
-            source = built_model.examined(from_model.with_loras(source, args.lora))  # a LoRA may resize a layer
+    has_comfyui = bool(args.lora) or comfyui.is_available(args.comfyui)
+    host_formats = comfyui.registered_formats(args.comfyui) if has_comfyui else {}
+    recipe = recipes.parse(rules, args.size, host_formats)
+    preset = tuning.preset_for(preset, recipe)
+    stem = convert.stem(args.source)
+    suffix = convert.suffix(preset)
+    target = _target(args, f"{stem}-{preset.name}{suffix}")
+    container = convert.container_for(target, preset)
+
+    source = sources.of_file(file, host_formats)
+    if has_comfyui:
+        source = _as_comfyui_sees_it(source, args.lora)
     if not args.dry_run:  # before the planning, which can take a minute
         convert.check_target(source, target, args.overwrite)
-    plan = tuning.make(
-        source, preset, recipe, container, calibration, device=meters.default_device() if calibration else None
-    )
+    device = meters.default_device() if calibration else None
+    plan = tuning.make(source, preset, recipe, container, calibration, device=device)
     if args.dry_run:
         print(report.preview(plan))
         return
@@ -94,10 +105,20 @@ def run(args: argparse.Namespace) -> None:
     print(f"{done}\n{target}")
 
 
+def _as_comfyui_sees_it(source: "Source", loras: list[tuple[Path, float]]) -> "Source":
+    from comfy_nibble.quantize import built_model, lora_files
+
+    source = built_model.examined(source)
+    if not loras:
+        return source
+    return built_model.examined(lora_files.baked_into(source, loras))  # again, since a LoRA may resize a layer
+
+
 def _target(args: argparse.Namespace, name: str) -> Path:
     """The file that was asked for, or else `name` in the folder that was asked for or beside the source."""
     target: Path = args.output or args.source.absolute().with_name(name)
-    target = target / name if target.is_dir() else target
+    if target.is_dir():
+        target /= name
     inputs = {
         "one of the LoRAs, which are": [path for path, _ in args.lora],
         "the calibration, which is": [args.calibration],

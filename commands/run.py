@@ -42,7 +42,9 @@ def results(shown: dict[str, dict[str, Any]]) -> Iterator[str]:
 
 
 def run(args: argparse.Namespace) -> None:
-    graph, folder, flags = workflow.read(args.workflow), comfyui.find(args.comfyui), args.comfyui_flags
+    graph = workflow.read(args.workflow)
+    folder = comfyui.find(args.comfyui)
+    flags = args.comfyui_flags
     for setting in args.set:
         workflow.find_node(graph, setting.node)  # before ComfyUI's slow start
     if base := args.base_directory:

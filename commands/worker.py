@@ -23,7 +23,8 @@ def run(args: argparse.Namespace) -> None:
     if args.pipe:
         sys.path.insert(0, str(folder))
         worker.serve(worker.line_to_parent(), args.models)
-    if not (models := args.models or folder / "models").is_dir():
+    models = args.models or folder / "models"
+    if not models.is_dir():
         raise NibbleError(f"{models} is not a folder. Give --models the folder that holds the model files.")
     command = [*worker.WORKER, "--pipe", f"--comfyui={folder}", f"--models={models}"]
     sys.exit(relay.serve(messages.address(args.connect, "--connect"), command))

@@ -14,8 +14,13 @@ Workflow = dict[str, dict[str, Any]]  # node id -> {"class_type": ..., "inputs":
 EXPORT_ADVICE = "Open it in ComfyUI and choose File > Export (API)."
 
 
-def is_node(value: Any) -> bool:
+def is_node(value: object) -> bool:
     return isinstance(value, dict) and isinstance(value.get("class_type"), str) and type(value.get("inputs")) is dict
+
+
+def _is_link(value: object) -> bool:
+    """[a node's id, the number of its output]"""
+    return isinstance(value, list) and len(value) == 2 and isinstance(value[0], str)
 
 
 def read(path: Path) -> Workflow:
@@ -36,7 +41,7 @@ def read(path: Path) -> Workflow:
         if not isinstance(node.get("_meta", {}), dict):
             raise NibbleError(f"{path}: the _meta of node {node_id} is not a JSON object. {EXPORT_ADVICE}")
         for name, value in node["inputs"].items():
-            if isinstance(value, list) and len(value) == 2 and isinstance(value[0], str) and value[0] not in content:
+            if _is_link(value) and value[0] not in content:
                 raise NibbleError(f"{path}: {node_id}.{name} is linked to node {value[0]}, which is missing.")
     return content
 
@@ -87,13 +92,15 @@ def _value(text: str) -> object:
 def apply(workflow: Workflow, setting: Setting, node_classes: dict[str, Any]) -> None:
     """A text or a file name is taken as it is typed, and any other value as a number or JSON."""
     node_id = find_node(workflow, setting.node)
-    node, label = workflow[node_id], node_label(workflow, node_id)
+    node = workflow[node_id]
+    label = node_label(workflow, node_id)
     schema = node_classes[node["class_type"]].INPUT_TYPES() if node["class_type"] in node_classes else {}
     declared = {**schema.get("required", {}), **schema.get("optional", {})}
     if setting.input in declared:
         kind = declared[setting.input][0]
         numeric_choice = type(node["inputs"].get(setting.input)) in (int, float)
-        is_text = kind == "STRING" or (not numeric_choice and (isinstance(kind, list | tuple) or "COMBO" in kind))
+        is_choice = isinstance(kind, list | tuple) or "COMBO" in kind
+        is_text = kind == "STRING" or (is_choice and not numeric_choice)
     elif setting.input in node["inputs"]:
         is_text = isinstance(node["inputs"][setting.input], str)
     else:

@@ -23,7 +23,7 @@ NODES = [
     quantize.QuantizeModel,
     quantize.SaveModel,
     quantize.QuantizeFile,
-    quantize.Recipe,
+    quantize.MakeRecipe,
     calibrate.Calibrate,
     calibrate.LoadCalibration,
     calibrate.Compare,

@@ -2,14 +2,20 @@
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import folder_paths
 from comfy_api.latest import io
 
-from comfy_nibble.loaders.files.opening import cache_key
-from comfy_nibble.nodes import on_load, outputs
-from comfy_nibble.nodes.quantize import CalibrationType, pictured, reported, schema
+from comfy_nibble.loaders import identity
+from comfy_nibble.nodes import outputs, schemas, showing
+from comfy_nibble.nodes.schemas import CalibrationType
+from comfy_nibble.ops.host import model_paths
+from comfy_nibble.ops.host.types import ModelPatcher
+
+if TYPE_CHECKING:
+    from comfy_nibble.quantize.calibration.runs import Conditioning, Latent
+    from comfy_nibble.quantize.calibration.sums import Calibration
 
 FOLDER = "nibble_calibrations"  # its name in folder_paths and in extra_model_paths.yaml
 _saved = outputs.Reported()
@@ -17,11 +23,11 @@ _saved = outputs.Reported()
 
 def _folder() -> str:
     folder_paths.add_model_folder_path(FOLDER, os.path.join(folder_paths.models_dir, "calibrations"))
-    folder_paths.folder_names_and_paths[FOLDER][1].update((".gguf", ".dat", ".imatrix"))
+    model_paths.add_extensions(FOLDER, (".gguf", ".dat", ".imatrix"))
     return FOLDER
 
 
-def _run_inputs() -> list[Any]:
+def _run_inputs() -> list[io.Input]:
     return [
         io.Conditioning.Input("positive", tooltip="A prompt like those that you use."),
         io.Latent.Input("latent_image", tooltip="An empty latent. A batch of several gives more data."),
@@ -37,9 +43,10 @@ class Calibrate(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
         saving = "A name, or subfolder/name, in models/calibrations. A number is added. Empty: save nothing."
-        return schema(
+        return schemas.schema(
             "NibbleCalibrate",
             "Calibrate Model",
+            schemas.QUANTIZERS,
             "Samples your prompt and records what each layer sees, so that quantizing loses less.",
             search_aliases=["imatrix", "gptq", "importance"],
             inputs=[
@@ -61,26 +68,31 @@ class Calibrate(io.ComfyNode):
     @classmethod
     def execute(
         cls,
-        model: Any,
-        positive: Any,
-        latent_image: Any,
+        model: ModelPatcher,
+        positive: "Conditioning",
+        latent_image: "Latent",
         seed: int,
         steps: int,
         cfg: float = 1.0,
-        negative: Any = None,
-        calibration: Any = None,
+        negative: "Conditioning | None" = None,
+        calibration: "Calibration | None" = None,
         save_as: str = "",
     ) -> io.NodeOutput:
-        from comfy_nibble.quantize.calibration import imatrix, sampling
+        from comfy_nibble.quantize.calibration import imatrix, runs, sampling
 
-        run, save_as = sampling.Run(positive, latent_image, seed, steps, cfg, negative), save_as.strip()
-        target = outputs.series(_folder(), save_as.removesuffix(".gguf"), ".gguf").new_path() if save_as else None
-        found = sampling.calibrate(model, run, calibration, on_load.progress())
-        report = f"Calibrated {len(found.layers)} layers, from {found.runs} run{'s' * (found.runs > 1)}."
+        run = runs.SamplerRun(positive, latent_image, seed, steps, cfg, negative)
+        save_as = save_as.strip()
+        target = None
+        if save_as:  # now, so that a bad name is refused before the run
+            target = outputs.series(_folder(), save_as.removesuffix(".gguf"), ".gguf").new_path()
+        found = sampling.calibrate(model, run, calibration, showing.progress())
+        counted_runs = f"{found.runs} runs" if found.runs > 1 else "1 run"
+        report = f"Calibrated {len(found.layers)} layers, from {counted_runs}."
         if target:
             imatrix.save(found, target)
             _saved.add(save_as, target)
-        return reported(found, f"{report}\n{target}" if target else report)
+            report += f"\n{target}"
+        return showing.reported(found, report)
 
 
 def _path(name: str) -> Path:
@@ -91,9 +103,10 @@ class LoadCalibration(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
         names = folder_paths.get_filename_list(_folder())
-        return schema(
+        return schemas.schema(
             "NibbleLoadCalibration",
             "Load Calibration",
+            schemas.QUANTIZERS,
             "Loads a saved calibration, or an imatrix from llama.cpp or stable-diffusion.cpp.",
             search_aliases=["imatrix"],
             inputs=[io.Combo.Input("calibration_name", options=names, tooltip="A file in models/calibrations.")],
@@ -101,8 +114,8 @@ class LoadCalibration(io.ComfyNode):
         )
 
     @classmethod
-    def fingerprint_inputs(cls, calibration_name: str) -> Any:
-        return cache_key(_path(calibration_name))
+    def fingerprint_inputs(cls, calibration_name: str) -> object:
+        return identity.stamps(_path(calibration_name))
 
     @classmethod
     def execute(cls, calibration_name: str) -> io.NodeOutput:
@@ -114,9 +127,10 @@ class LoadCalibration(io.ComfyNode):
 class Compare(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        return schema(
+        return schemas.schema(
             "NibbleCompare",
             "Compare Models",
+            schemas.QUANTIZERS,
             "Runs two models on the same noise and prompt, and reports each step's error, the speed and the memory.",
             search_aliases=["quality", "benchmark"],
             inputs=[
@@ -130,10 +144,17 @@ class Compare(io.ComfyNode):
 
     @classmethod
     def execute(
-        cls, reference: Any, model: Any, positive: Any, latent_image: Any, seed: int, steps: int
+        cls,
+        reference: ModelPatcher,
+        model: ModelPatcher,
+        positive: "Conditioning",
+        latent_image: "Latent",
+        seed: int,
+        steps: int,
     ) -> io.NodeOutput:
         from comfy_nibble.nodes import comparison
         from comfy_nibble.quantize.calibration import runs
 
-        found = comparison.compare(reference, model, runs.Run(positive, latent_image, seed, steps), on_load.progress())
-        return pictured(cls, str(found), found.picture())
+        run = runs.SamplerRun(positive, latent_image, seed, steps)
+        found = comparison.compare(reference, model, run, showing.progress())
+        return showing.pictured(cls, str(found), found.picture())

@@ -3,7 +3,6 @@
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from PIL import Image
@@ -12,8 +11,9 @@ from torch import Tensor
 from comfy_nibble.errors import NibbleError
 from comfy_nibble.kernels import meters
 from comfy_nibble.nodes.charts import line_chart
-from comfy_nibble.quantize.calibration.runs import Predict, Run
-from comfy_nibble.quantize.encoding import Progress
+from comfy_nibble.ops.host.types import ModelPatcher
+from comfy_nibble.quantize.calibration.runs import Predict, SamplerRun
+from comfy_nibble.quantize.progress_bar import Progress
 
 
 @dataclass
@@ -27,7 +27,7 @@ class Cost:
         return statistics.median(self.seconds[1:] or self.seconds)  # the first step also loads and compiles
 
     def measure(self, call: Callable[[], Tensor], device: torch.device) -> Tensor:
-        gpu: Any = torch.get_device_module(device) if device.type in ("cuda", "xpu") else None
+        gpu = torch.get_device_module(device) if device.type in ("cuda", "xpu") else None
         if gpu:
             gpu.reset_peak_memory_stats(device)
         start = meters.now(device)
@@ -51,17 +51,18 @@ class Comparison:
         return float(statistics.fmean(error**2 for error in self.errors) ** 0.5)
 
     def __str__(self) -> str:
-        first, second = self.reference, self.model
+        reference = self.reference
+        model = self.model
         lines = [
             f"Error of the predictions (relative RMS): {self.error:.2%}",
             f"Difference in the finished latent: {self.drifts[-1]:.2%}",
-            f"Seconds a step: {second.step_seconds:.3g}, against the reference's {first.step_seconds:.3g} "
-            f"({first.step_seconds / second.step_seconds:.2f}x as fast)",
-            f"Memory for weights: {second.weights / 1e6:,.1f} MB, against {first.weights / 1e6:,.1f} MB",
+            f"Seconds a step: {model.step_seconds:.3g}, against the reference's {reference.step_seconds:.3g} "
+            f"({reference.step_seconds / model.step_seconds:.2f}x as fast)",
+            f"Memory for weights: {model.weights / 1e6:,.1f} MB, against {reference.weights / 1e6:,.1f} MB",
         ]
-        if first.working is not None and second.working is not None:
+        if reference.working is not None and model.working is not None:
             lines.append(
-                f"VRAM for a step's work: {second.working / 1e6:,.0f} MB, against {first.working / 1e6:,.0f} MB"
+                f"VRAM for a step's work: {model.working / 1e6:,.0f} MB, against {reference.working / 1e6:,.0f} MB"
             )
         rows = enumerate(zip(self.sigmas, self.errors, self.drifts, strict=True), 1)
         table = [f"{step:4} {sigma:8.3f} {error:11.2%} {drift:8.2%}" for step, (sigma, error, drift) in rows]
@@ -77,7 +78,7 @@ def _relative(difference: Tensor, whole: Tensor) -> float:
     return float(difference.double().norm() / whole.double().norm().clamp_min(1e-30))
 
 
-def compare(reference: Any, model: Any, run: Run, progress: Progress) -> Comparison:
+def compare(reference: ModelPatcher, model: ModelPatcher, run: SamplerRun, progress: Progress) -> Comparison:
     """One model after the other, so that they need not fit the device together."""
     kinds = [type(patcher.get_model_object("latent_format")).__name__ for patcher in (reference, model)]
     if kinds[0] != kinds[1]:
@@ -95,9 +96,11 @@ def compare(reference: Any, model: Any, run: Run, progress: Progress) -> Compari
 
     def follow(step: int, x: Tensor, _: Tensor, own: Callable[[], Tensor], predict: Predict) -> None:
         noisy, sigma, expected = path[min(step, len(path) - 1)]
-        found.drifts.append(_relative(found.model.measure(own, x.device).cpu() - expected, expected))
+        on_own_path = found.model.measure(own, x.device).cpu()
+        found.drifts.append(_relative(on_own_path - expected, expected))
+        from_same_latent = predict(noisy.to(x), sigma.to(x.device)).cpu()
         # The latent less its denoised form is the predicted noise or velocity, times sigma.
-        found.errors.append(_relative(predict(noisy.to(x), sigma.to(x.device)).cpu() - expected, noisy - expected))
+        found.errors.append(_relative(from_same_latent - expected, noisy - expected))
         found.sigmas.append(float(sigma.max()))
         progress(run.steps + 2 * (step + 1), 3 * run.steps)
 

@@ -6,7 +6,8 @@ import folder_paths
 import nodes
 
 from comfy_nibble.errors import NibbleError
-from comfy_nibble.loaders.files.opening import CONTAINERS
+from comfy_nibble.loaders.file_names import CONTAINERS
+from comfy_nibble.ops.host import model_paths
 from comfy_nibble.quantize import cache_folder
 
 MODEL_FOLDERS = "diffusion_models", "text_encoders", "checkpoints", "controlnet", "vae", "loras"
@@ -14,10 +15,8 @@ MODEL_FOLDERS = "diffusion_models", "text_encoders", "checkpoints", "controlnet"
 
 def _key(folder: str) -> str:
     """Our own name for the same list of directories. ComfyUI's set of extensions is shared, so it stays as it is."""
-    key, directories = f"nibble_{folder}", folder_paths.folder_names_and_paths[folder][0]
-    if folder_paths.folder_names_and_paths.get(key, (None,))[0] is not directories:
-        folder_paths.folder_names_and_paths[key] = directories, set(CONTAINERS)
-        folder_paths.filename_list_cache.pop(key, None)
+    key = f"nibble_{folder}"
+    model_paths.register_view(key, folder, CONTAINERS)
     return key
 
 
@@ -44,8 +43,7 @@ def split(source: str) -> tuple[str, str]:
 
 
 def cache_root() -> Path:
-    is_configured = cache_folder.FOLDER in folder_paths.folder_names_and_paths
-    configured = folder_paths.get_folder_paths(cache_folder.FOLDER) if is_configured else []
+    configured = model_paths.directories_of(cache_folder.FOLDER)
     return cache_folder.root(Path(folder_paths.models_dir), configured)
 
 
@@ -58,4 +56,5 @@ def pickled_encoders() -> list[str]:
 def vaes_of_comfyui() -> list[str]:
     """What only ComfyUI's own VAE loader lists: the tiny autoencoders, and PyTorch's files."""
     ours = set(names("vae"))
-    return [name for name in nodes.VAELoader.INPUT_TYPES()["required"]["vae_name"][0] if name not in ours]
+    theirs, *_ = nodes.VAELoader.INPUT_TYPES()["required"]["vae_name"]
+    return [name for name in theirs if name not in ours]

@@ -1,36 +1,31 @@
-"""The loader nodes. Each imports its loader when it runs, which keeps ComfyUI's start quick."""
+"""The diffusion model's loader node. Like all of ours, it imports its work when it runs, for a quick start."""
 
 from pathlib import Path
-from typing import Any
 
 from comfy_api.latest import io
 
-from comfy_nibble.loaders.files.opening import cache_key
-from comfy_nibble.nodes import folders, on_load
-from comfy_nibble.ops import compute
-
-CATEGORY = "model/loaders"
+from comfy_nibble.loaders import identity
+from comfy_nibble.nodes import folders, schemas, showing
+from comfy_nibble.nodes.schemas import NONE
 
 
-def compute_input() -> Any:
-    return io.Combo.Input(
-        "compute",
-        options=list(compute.CHOICES),
-        default="auto",
-        optional=True,
-        tooltip="exact: the same result as the decoded weights in a dense model. fast: 8-bit matmul wherever the "
-        "device has one. auto: fast where that is quicker and adds next to nothing to the file's own error.",
-    )
+def quantized_on_load(path: Path, quantize: str) -> Path:
+    """The file to load. Pass this very object on: the cache keeps the file for as long as it lives."""
+    if quantize.lower() == NONE:
+        return path
+    from comfy_nibble.quantize import cache
+
+    return cache.quantized(path, quantize, folders.cache_root(), showing.progress())
 
 
 class LoadModel(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        return io.Schema(
-            node_id="NibbleLoadModel",
-            display_name="Load Diffusion Model (Nibble)",
-            category=CATEGORY,
-            description="Loads a GGUF or safetensors diffusion model. Its weights stay as the file stores them.",
+        return schemas.schema(
+            "NibbleLoadModel",
+            "Load Diffusion Model",
+            schemas.LOADERS,
+            "Loads a GGUF or safetensors diffusion model. Its weights stay as the file stores them.",
             search_aliases=["gguf", "unet loader", "fp8"],
             inputs=[
                 io.Combo.Input(
@@ -38,23 +33,22 @@ class LoadModel(io.ComfyNode):
                     options=folders.names("diffusion_models"),
                     tooltip="A file in models/diffusion_models or models/unet.",
                 ),
-                on_load.quantize_input(),
-                compute_input(),
-                io.Combo.Input(
+                schemas.quantize_input(),
+                schemas.compute_input(),
+                schemas.optional_choice(
                     "add_on",
-                    options=["none", *folders.names("diffusion_models")],
-                    default="none",
-                    optional=True,
+                    [NONE, *folders.names("diffusion_models")],
+                    "A second file with more layers for this model, such as a VACE module for Wan.",
                     advanced=True,
-                    tooltip="A second file with more layers for this model, such as a VACE module for Wan.",
                 ),
             ],
             outputs=[io.Model.Output()],
         )
 
     @classmethod
-    def fingerprint_inputs(cls, model_name: str, add_on: str = "none", **_: Any) -> Any:
-        return [cache_key(folders.path("diffusion_models", name)) for name in (model_name, add_on) if name != "none"]
+    def fingerprint_inputs(cls, model_name: str, add_on: str = "none", **_: object) -> object:
+        names = [name for name in (model_name, add_on) if name != NONE]
+        return [identity.stamps(folders.path("diffusion_models", name)) for name in names]
 
     @classmethod
     def execute(
@@ -63,6 +57,8 @@ class LoadModel(io.ComfyNode):
         from comfy_nibble.loaders.model import load_model
 
         def file(name: str) -> Path:
-            return on_load.quantized(folders.path("diffusion_models", name), quantize)
+            return quantized_on_load(folders.path("diffusion_models", name), quantize)
 
-        return io.NodeOutput(load_model(file(model_name), compute, add_on=None if add_on == "none" else file(add_on)))
+        path = file(model_name)
+        add_on_path = None if add_on == NONE else file(add_on)
+        return io.NodeOutput(load_model(path, compute, add_on=add_on_path))

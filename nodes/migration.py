@@ -18,7 +18,9 @@ class OldLoader(NamedTuple):
 
 
 def _text(count: int, default_type: str = "stable_diffusion") -> OldLoader:
-    names = {f"clip_name{n if count > 1 else ''}": f"name{n}" for n in range(1, count + 1)}
+    names = {f"clip_name{number}": f"name{number}" for number in range(1, count + 1)}
+    if count == 1:
+        names = {"clip_name": "name1"}
     # Only some of the packs have a `type` for three or four files, or a `device`, but all put them last.
     return OldLoader("NibbleLoadTextEncoder", names | {"type": "type", "device": "device"}, (("type", default_type),))
 
@@ -64,7 +66,7 @@ async def register() -> None:
     PromptServer.instance.add_on_prompt_handler(migrated)
 
 
-def migrated(request: Any) -> Any:
+def migrated(request: dict[str, Any]) -> dict[str, Any]:
     """The body of a POST /prompt. ComfyUI's own replacing fails on a node that lacks `_meta` or an optional input."""
     for node in request.get("prompt", {}).values():
         kind = node.get("class_type", "")
@@ -85,15 +87,17 @@ def _replacement(kind: str, inputs: dict[str, object]) -> dict[str, object]:
 
 def respell(node: dict[str, Any]) -> None:
     """Gives a node's class and choices the spelling that they have on this machine."""
-    node["class_type"] = kind = _respelled(node["class_type"], nodes.NODE_CLASS_MAPPINGS.keys() | OLD_LOADERS.keys())
+    kind = _respelled(node["class_type"], nodes.NODE_CLASS_MAPPINGS.keys() | OLD_LOADERS.keys())
+    node["class_type"] = kind
     schema = nodes.NODE_CLASS_MAPPINGS[kind].INPUT_TYPES() if kind in nodes.NODE_CLASS_MAPPINGS else {}
     for name, (form, *details) in {**schema.get("required", {}), **schema.get("optional", {})}.items():
         choices = details[0].get("options", ()) if form == "COMBO" and details else form
-        if isinstance(value := node.get("inputs", {}).get(name), str) and isinstance(choices, list | tuple):
+        value = node.get("inputs", {}).get(name)
+        if isinstance(value, str) and isinstance(choices, list | tuple):
             node["inputs"][name] = _respelled(value, choices)
 
 
-def _respelled(value: str, choices: Iterable[Any]) -> str:
+def _respelled(value: str, choices: Iterable[object]) -> str:
     """The one choice that differs only as Windows or macOS allows: in letter case, slashes or the form of accents."""
 
     def plain(text: str) -> str:

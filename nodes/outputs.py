@@ -9,7 +9,7 @@ from pathlib import Path
 import folder_paths
 
 from comfy_nibble.errors import NibbleError
-from comfy_nibble.quantize import cache_folder
+from comfy_nibble.loaders import identity
 
 
 @dataclass(frozen=True)
@@ -61,13 +61,13 @@ class Reported:
         self._losses = Counter[str]()
 
     def add(self, name: str, path: Path) -> None:
-        self._files[name][path] = cache_folder.vouched(path)
+        self._files[name][path] = identity.size_and_date(path)
 
     def losses(self, name: str | None) -> int:
         """`name` is None where it comes by a link, whose value ComfyUI does not give to a fingerprint."""
         for owner, files in self._files.items():
             for path, state in list(files.items()):
-                if not os.path.isfile(path) or cache_folder.vouched(path) != state:
+                if not os.path.isfile(path) or identity.size_and_date(path) != state:
                     del files[path]
                     self._losses[owner] += 1
         return self._losses.total() if name is None else self._losses[name]

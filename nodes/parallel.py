@@ -1,18 +1,19 @@
 """The node that runs one model on several devices."""
 
-from typing import Any
-
 from comfy_api.latest import io
+
+from comfy_nibble.nodes import schemas
+from comfy_nibble.ops.host.types import ModelPatcher
 
 
 class Parallel(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        return io.Schema(
-            node_id="NibbleParallel",
-            display_name="Parallel (Nibble)",
-            category="advanced/multigpu",
-            description="Runs one model on several GPUs, with any sampler. Each takes a part of the picture or video.",
+        return schemas.schema(
+            "NibbleParallel",
+            "Parallel",
+            "advanced/multigpu",
+            "Runs one model on several GPUs, with any sampler. Each takes a part of the picture or video.",
             search_aliases=["multi gpu", "fsdp", "ulysses", "sequence parallel", "shard"],
             inputs=[
                 io.Model.Input(
@@ -33,7 +34,7 @@ class Parallel(io.ComfyNode):
         )
 
     @classmethod
-    def execute(cls, model: Any, devices: str = "all", weights: str = "auto") -> io.NodeOutput:
+    def execute(cls, model: ModelPatcher, devices: str = "all", weights: str = "auto") -> io.NodeOutput:
         from comfy_nibble.parallel.model import parallel
 
         return io.NodeOutput(parallel(model, devices, weights))

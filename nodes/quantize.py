@@ -1,15 +1,16 @@
 """The nodes that quantize. Each imports the quantizer when it runs, which keeps ComfyUI's start quick."""
 
-import logging
 import math
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from comfy_api.latest import io, ui
+from comfy_api.latest import io
 
-from comfy_nibble.loaders.files.opening import cache_key
-from comfy_nibble.nodes import folders, on_load, outputs
-from comfy_nibble.nodes.loaders import compute_input
+from comfy_nibble.loaders import identity
+from comfy_nibble.nodes import folders, outputs, schemas, showing
+from comfy_nibble.nodes.schemas import CalibrationType, RecipeType
+from comfy_nibble.ops.host import formats
+from comfy_nibble.ops.host.types import ModelPatcher
 from comfy_nibble.quantize import presets
 from comfy_nibble.units import as_size
 
@@ -19,48 +20,25 @@ if TYPE_CHECKING:
     from comfy_nibble.quantize.plans import Plan
     from comfy_nibble.quantize.sources import Source
 
-CATEGORY = "model/quantize"
 SOURCE_FOLDERS = ("diffusion_models", "text_encoders", "checkpoints", "controlnet")
-RecipeType, CalibrationType = io.Custom("NIBBLE_RECIPE"), io.Custom("NIBBLE_CALIBRATION")
 _saved_models = outputs.Reported()
 _quantized_files = outputs.Reported()
 
 
-def schema(node_id: str, title: str, description: str, **rest: Any) -> io.Schema:
-    return io.Schema(node_id, f"{title} (Nibble)", CATEGORY, description=description, **rest)
+def _model_input() -> io.Model.Input:
+    tooltip = "From ComfyUI's loaders or ours, with any LoRAs and merges. 16 bits is best."
+    return io.Model.Input("model", tooltip=tooltip)
 
 
-def _model_input() -> Any:
-    return io.Model.Input(
-        "model", tooltip="From ComfyUI's loaders or ours, with any LoRAs and merges. 16 bits is best."
-    )
-
-
-def _preset_input() -> Any:
-    tooltip = "Upper case: GGUF. Lower case: ComfyUI's own formats, which it loads without this pack."
-    return io.Combo.Input("preset", options=list(presets.presets()), default="Q4_K_M", tooltip=tooltip)
-
-
-def _tuning_inputs() -> list[Any]:
+def _tuning_inputs() -> list[io.Input]:
     return [
         RecipeType.Input("recipe", optional=True, tooltip="A size to meet, or rules that override the preset."),
         CalibrationType.Input("calibration", optional=True, tooltip="Gives GGUF types less error at the same size."),
     ]
 
 
-def reported(value: Any, report: str) -> io.NodeOutput:
-    logging.info(f"Nibble: {report}")
-    return io.NodeOutput(value, ui=ui.PreviewText(report))
-
-
-def pictured(node: type[io.ComfyNode], report: str, picture: Any) -> io.NodeOutput:
-    """A report and a PIL picture, as the node's outputs and shown on it."""
-    from comfy_nibble.nodes.charts import line_chart
-
-    image = line_chart.as_image(picture)
-    return io.NodeOutput(
-        report, image, ui=ui.PreviewText(report).as_dict() | ui.PreviewImage(image, cls=node).as_dict()
-    )
+def _preset(name: str) -> presets.Preset:
+    return presets.preset_named(name, formats.registered_formats())
 
 
 def _save(plan: "Plan", folder: str, prefix: str) -> tuple[Path, str]:
@@ -68,7 +46,7 @@ def _save(plan: "Plan", folder: str, prefix: str) -> tuple[Path, str]:
     from comfy_nibble.quantize import convert, repeated_jobs
 
     series = outputs.series(folder, f"{prefix}-{plan.label}", convert.suffix(plan.preset))
-    job = repeated_jobs.of(plan, folders.cache_root(), on_load.progress())
+    job = repeated_jobs.of(plan, folders.cache_root(), showing.progress())
     if path := next(filter(job.is_in, series.files()), None):
         found = f"{plan.source.name} to {plan.label}: {as_size(path.stat().st_size)}"
         reason = "An earlier run saved the same weights with the same settings, so nothing new was written."
@@ -78,17 +56,18 @@ def _save(plan: "Plan", folder: str, prefix: str) -> tuple[Path, str]:
 
 
 def _plan(source: "Source", preset: str, recipe: "recipes.Recipe | None", calibration: "Calibration | None") -> "Plan":
-    from comfy_nibble.quantize import from_model
+    from comfy_nibble.quantize import host_planning
 
-    return from_model.planned(source, presets.preset_named(preset), recipe, None, calibration, on_load.progress())
+    return host_planning.planned(source, _preset(preset), recipe, None, calibration, showing.progress())
 
 
-class Recipe(io.ComfyNode):
+class MakeRecipe(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        return schema(
+        return schemas.schema(
             "NibbleRecipe",
             "Quantization Recipe",
+            schemas.QUANTIZERS,
             "A file size to meet, and rules that give some tensors another type than the preset does.",
             inputs=[
                 io.Float.Input(
@@ -116,45 +95,51 @@ class Recipe(io.ComfyNode):
     def execute(cls, target_size_gb: float = 0.0, rules: str = "") -> io.NodeOutput:
         from comfy_nibble.quantize import recipes
 
-        return io.NodeOutput(recipes.parse(rules, math.ceil(round(target_size_gb * 1e9, 3))))
+        size = math.ceil(round(target_size_gb * 1e9, 3))  # rounded first, or a float's last bit could add a byte
+        return io.NodeOutput(recipes.parse(rules, size, formats.registered_formats()))
 
 
 class QuantizeModel(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        return schema(
+        return schemas.schema(
             "NibbleQuantizeModel",
             "Quantize Model",
+            schemas.QUANTIZERS,
             "Quantizes a loaded model in memory. Merges are baked in; LoRAs stay exact, as patches.",
             search_aliases=["gguf", "fp8"],
-            inputs=[_model_input(), _preset_input(), compute_input(), *_tuning_inputs()],
+            inputs=[_model_input(), schemas.preset_input(), schemas.compute_input(), *_tuning_inputs()],
             outputs=[io.Model.Output()],
         )
 
     @classmethod
     def execute(
-        cls, model: Any, preset: str, compute: str = "auto", recipe: Any = None, calibration: Any = None
+        cls,
+        model: ModelPatcher,
+        preset: str,
+        compute: str = "auto",
+        recipe: "recipes.Recipe | None" = None,
+        calibration: "Calibration | None" = None,
     ) -> io.NodeOutput:
-        from comfy_nibble.quantize import from_model
+        from comfy_nibble.quantize import in_memory
 
-        model, report = from_model.quantized(
-            model, presets.preset_named(preset), recipe, compute, on_load.progress(), calibration
-        )
-        return reported(model, str(report))
+        model, report = in_memory.quantized(model, _preset(preset), recipe, compute, showing.progress(), calibration)
+        return showing.reported(model, str(report))
 
 
 class SaveModel(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
         tooltip = "A name, or subfolder/name, in output/diffusion_models. The preset and a number are added."
-        return schema(
+        return schemas.schema(
             "NibbleSaveModel",
             "Save Quantized Model",
+            schemas.QUANTIZERS,
             "Bakes the model's LoRAs and merges in at full precision, quantizes it and saves it.",
             search_aliases=["gguf", "export"],
             inputs=[
                 _model_input(),
-                _preset_input(),
+                schemas.preset_input(),
                 io.String.Input("filename_prefix", default="Nibble", tooltip=tooltip),
                 *_tuning_inputs(),
             ],
@@ -168,28 +153,34 @@ class SaveModel(io.ComfyNode):
 
     @classmethod
     def execute(
-        cls, model: Any, preset: str, filename_prefix: str, recipe: Any = None, calibration: Any = None
+        cls,
+        model: ModelPatcher,
+        preset: str,
+        filename_prefix: str,
+        recipe: "recipes.Recipe | None" = None,
+        calibration: "Calibration | None" = None,
     ) -> io.NodeOutput:
         from comfy_nibble.quantize import from_model
 
         plan = _plan(from_model.for_saving(model), preset, recipe, calibration)
         target, report = _save(plan, "diffusion_models", filename_prefix)
         _saved_models.add(filename_prefix, target)
-        return reported(str(target), report)
+        return showing.reported(str(target), report)
 
 
 class QuantizeFile(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
         names = folders.names_in(*SOURCE_FOLDERS)
-        return schema(
+        return schemas.schema(
             "NibbleQuantizeFile",
             "Quantize File",
+            schemas.QUANTIZERS,
             "Quantizes a model file into a new one that the loaders list, without loading the model.",
             search_aliases=["gguf", "convert"],
             inputs=[
                 io.Combo.Input("source", options=names, tooltip="The file to read. It is not changed."),
-                _preset_input(),
+                schemas.preset_input(),
                 *_tuning_inputs(),
             ],
             outputs=[io.String.Output(display_name="path")],
@@ -197,17 +188,20 @@ class QuantizeFile(io.ComfyNode):
         )
 
     @classmethod
-    def fingerprint_inputs(cls, source: str, **_: Any) -> Any:
-        return cache_key(folders.path(*folders.split(source))), _quantized_files.losses(source)
+    def fingerprint_inputs(cls, source: str, **_: object) -> object:
+        return identity.stamps(folders.path(*folders.split(source))), _quantized_files.losses(source)
 
     @classmethod
-    def execute(cls, source: str, preset: str, recipe: Any = None, calibration: Any = None) -> io.NodeOutput:
+    def execute(
+        cls, source: str, preset: str, recipe: "recipes.Recipe | None" = None, calibration: "Calibration | None" = None
+    ) -> io.NodeOutput:
         from comfy_nibble.loaders.files import open_model_file
         from comfy_nibble.quantize import convert, sources
 
         folder, name = folders.split(source)
         path = folders.path(folder, name)
-        plan = _plan(sources.of_file(open_model_file(path)), preset, recipe, calibration)
+        model = sources.of_file(open_model_file(path), formats.registered_formats())
+        plan = _plan(model, preset, recipe, calibration)
         target, report = _save(plan, folder, convert.stem(path))
         _quantized_files.add(source, target)
-        return reported(str(target), report)
+        return showing.reported(str(target), report)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,44 +14,76 @@ from comfy_nibble.quantize.plans import Plan
 from comfy_nibble.quantize.tensor_types import bits
 
 LEAST_SHARE = 0.9
-_LAYERS, _WEIGHTS = 24, 1 << 20  # the sample
+_SAMPLED_LAYERS = 24
+_SAMPLED_WEIGHTS = 1 << 20  # of each
+_FEWEST_ROWS = 32
 _FINER = ("Q4_K_M", "Q5_K_M", "Q6_K", "Q8_0", "F16")
 
-Sample = tuple[Tensor, Tensor, float, float]  # rows before and after the change, and each whole matrix's peak
+
+class _ChangedRows(NamedTuple):
+    before: Tensor
+    after: Tensor
+    peak_before: float  # of the whole matrix
+    peak_after: float
 
 
 @watching.in_use()
 def require_kept(plan: Plan, tick: Callable[[], object]) -> float | None:
     """The share of the baked change that survives, or None if no changed weight was quantized before."""
-    changed = [(i, s.weight) for i, s in enumerate(plan.steps) if s.weight.patch and s.weight.is_quantized]
-    samples = {}
-    for index, weight in changed[:: math.ceil(len(changed) / _LAYERS) or 1]:
-        tick()
-        before, after = weight.unpatched(), weight.values()
-        if before.shape == after.shape and before.ndim == 2 and after.isfinite().all() and not before.equal(after):
-            every = max(1, min(before.numel() // _WEIGHTS, len(before) // 32))
-            samples[index] = before[::every].clone(), after[::every].clone(), sources.peak(before), sources.peak(after)
+    samples = _samples(plan, tick)
     if not samples:
         return None
-    if (share := _share(plan, samples)) >= LEAST_SHARE:
+    share = _share(plan, samples)
+    if share >= LEAST_SHARE:
         return share
-    finer = (presets.preset_named(name) for name in _FINER)
-    tried = (plans.make(plan.source, preset) for preset in finer if bits(preset.type) > bits(plan.preset.type))
-    better = next((other.preset.name for other in tried if _share(other, samples) >= LEAST_SHARE), None)
-    advice = f"Choose {better}, which keeps it, or start" if better else "Apply the LoRA when you sample, or start"
+    if better := _preset_that_keeps(plan, samples):
+        advice = f"Choose {better}, which keeps it, or start"
+    else:
+        advice = "Apply the LoRA when you sample, or start"
     raise NibbleError(
         f"{plan.source.name} is already quantized, and {plan.preset.name} would keep only {max(share, 0):.0%} of the "
         f"LoRA or merge and round the rest away. {advice} from the model's 16-bit file."
     )
 
 
-def _share(plan: Plan, samples: dict[int, Sample]) -> float:
+def _samples(plan: Plan, tick: Callable[[], object]) -> dict[int, _ChangedRows]:
+    """By the number of their step."""
+    changed = [number for number, step in enumerate(plan.steps) if step.weight.patch and step.weight.is_quantized]
+    stride = max(1, math.ceil(len(changed) / _SAMPLED_LAYERS))
+    samples = {}
+    for number in changed[::stride]:
+        tick()
+        weight = plan.steps[number].weight
+        before = weight.unpatched()
+        after = weight.values()
+        is_comparable = before.shape == after.shape and before.ndim == 2 and after.isfinite().all()
+        if is_comparable and not before.equal(after):
+            every = max(1, min(before.numel() // _SAMPLED_WEIGHTS, len(before) // _FEWEST_ROWS))
+            samples[number] = _ChangedRows(
+                before[::every].clone(), after[::every].clone(), sources.peak(before), sources.peak(after)
+            )
+    return samples
+
+
+def _preset_that_keeps(plan: Plan, samples: dict[int, _ChangedRows]) -> str | None:
+    for preset in map(presets.preset_named, _FINER):
+        is_finer = bits(preset.type) > bits(plan.preset.type)
+        if is_finer and _share(plans.make(plan.source, preset), samples) >= LEAST_SHARE:
+            return preset.name
+    return None
+
+
+def _share(plan: Plan, samples: dict[int, _ChangedRows]) -> float:
     kept = whole = 0.0
-    for index, (before, after, peak_before, peak_after) in samples.items():
-        kind, change = plan.steps[index].type, after - before
-        old, new = encoding.round_trip(kind, before, peak_before), encoding.round_trip(kind, after, peak_after)
-        gain = _dot(old, before) / _dot(before, before) if old.any() else 1.0  # coarse types shrink everything a little
-        kept, whole = kept + _dot(new - old, change) / gain, whole + _dot(change, change)
+    for number, rows in samples.items():
+        kind = plan.steps[number].type
+        old = encoding.round_trip(kind, rows.before, rows.peak_before, plan.source.host_formats)
+        new = encoding.round_trip(kind, rows.after, rows.peak_after, plan.source.host_formats)
+        # Coarse types shrink everything a little, which is no loss of the change.
+        gain = _dot(old, rows.before) / _dot(rows.before, rows.before) if old.any() else 1.0
+        change = rows.after - rows.before
+        kept += _dot(new - old, change) / gain
+        whole += _dot(change, change)
     return kept / whole if whole else 1.0
 
 

@@ -2,54 +2,51 @@
 
 import contextlib
 import logging
-import os
-import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 import filelock
 
-from comfy_nibble.errors import ModelFileError, NibbleError
+from comfy_nibble.errors import NibbleError
+from comfy_nibble.loaders import identity
 from comfy_nibble.loaders.files import opening
 from comfy_nibble.loaders.files.model_file import ModelFile
+from comfy_nibble.ops.host import formats
 from comfy_nibble.quantize import (
     built_model,
     cache_folder,
     convert,
     digests,
     families,
+    held_entries,
     plans,
     presets,
-    publishing,
     sources,
 )
-from comfy_nibble.quantize.encoding import Progress
+from comfy_nibble.quantize.plans import Plan
 from comfy_nibble.quantize.presets import FLOATS, Preset
-
-if TYPE_CHECKING:
-    ConcretePath = Path
-else:
-    ConcretePath = type(Path())  # before Python 3.12, Path itself cannot be subclassed
-
+from comfy_nibble.quantize.progress_bar import Progress, unwatched
+from comfy_nibble.quantize.source_memos import SourceMemo
+from comfy_nibble.quantize.tensor_steps import Outcome
 
 _AS_SMALL = 1.05  # of the size that today's recipe gives
+_LONGEST_STEM = 48
 
 
-class HeldPath(ConcretePath):
-    """No process evicts the entry while this object lives. A loader's mappings and its way to reload both keep it."""
-
-
-def quantized(path: Path, preset_name: str, root: Path, progress: Progress = lambda *_: None) -> Path:
-    """The source in that preset, from the cache in `root`; `path` itself if the preset would not shrink it."""
-    preset, folder = presets.preset_named(preset_name), root / cache_folder.LAYOUT
+def quantized(path: Path, preset_name: str, root: Path, progress: Progress = unwatched) -> Path:
+    """The source in that preset, as a `HeldPath` into the cache in `root`; `path` itself if it would not shrink."""
+    preset = presets.preset_named(preset_name, formats.registered_formats())
+    folder = root / cache_folder.LAYOUT
     cache_folder.limit()  # a bad setting is refused before any work
-    known = cache_folder.read_record(_memo(folder, path))
-    if _is_current(known) and (entry := _hit(folder, known, preset)):
+
+    memo = SourceMemo.read(folder, path)
+    if memo and (entry := _hit(folder, memo, preset)):
         return entry
-    before = opening.cache_key(path)
+
+    stamps_before = identity.stamps(path)
     file = opening.open_model_file(path)
-    if (plan := _worthwhile(file, preset)) is None:
+    plan = _worthwhile_plan(file, preset)
+    if plan is None:
         logging.info(f"Nibble: {preset.name} would not make {path.name} smaller, so it is loaded as it is.")
         return path
 
@@ -58,57 +55,55 @@ def quantized(path: Path, preset_name: str, root: Path, progress: Progress = lam
 
     def is_in_place() -> bool:
         """Whether the paths still lead to what was mapped. Only then does a memo, which goes by path, describe it."""
-        return all(map(digests.is_at_its_path, file.parts)) and opening.cache_key(path) == before
+        return all(map(digests.is_at_its_path, file.parts)) and identity.stamps(path) == stamps_before
 
-    if not (_is_current(known) and is_in_place()):
-        known = _identified(file, plan, waiting)
+    if memo is None or not (memo.is_current() and is_in_place()):
+        memo = SourceMemo.of(file, plan.source.strings.get("config"), waiting)
         if is_in_place():
-            cache_folder.try_to_write_record(_memo(folder, path), known)
-    key = _key(known, preset)
-    if entry := _hit(folder, known, preset):  # it was made from a copy. A read-only cache serves it too
+            memo.write(folder, path)
+    if entry := _hit(folder, memo, preset):  # it was made from a copy. A read-only cache serves it too
         return entry
-    for earlier in (_key(known, preset, version) for version in families.EARLIER_RECIPE_VERSIONS):
-        if (entry := _held(folder, earlier)) and _is_as_good(entry, plan):
+
+    for version in families.EARLIER_RECIPE_VERSIONS:
+        earlier_key = _key(memo, preset, version)
+        entry = held_entries.sound(folder, earlier_key)
+        if entry and _is_as_good(entry, plan):
             if is_in_place():
-                cache_folder.try_to_write_record(_memo(folder, path), known | {key: earlier})
+                memo.with_substitute(_key(memo, preset), earlier_key).write(folder, path)
             return entry
-    with _turn(folder, waiting):
-        if entry := _held(folder, key):  # another process made it meanwhile
-            return entry
-        for damaged in (entry for entry in cache_folder.entries(folder) if entry.key == key):
-            damaged.remove()
-        cache_folder.make_room(folder, path.name, plan.size + plan.size // 200)
-        target = folder / f"{convert.stem(path)[:48]}-{preset.name}.{key}{convert.suffix(preset)}"
-        logging.info(f"Nibble: {convert.write(plan, target, progress, overwrite=True, sha256=known['sha256'])}")
-        held = _hold(target)
-        cache_folder.write_record(
-            cache_folder.record_of(folder, key), {"file": target.name, "state": cache_folder.vouched(target)}
-        )
-        return held
+
+    with _sole_writer(folder, waiting):
+        made_meanwhile = held_entries.sound(folder, _key(memo, preset))  # by another process
+        return made_meanwhile or _make(folder, path, plan, memo, progress)
 
 
-def _worthwhile(file: ModelFile, preset: Preset) -> plans.Plan | None:
-    source = built_model.examined(sources.of_file(file))
+def _key(memo: SourceMemo, preset: Preset, recipe_version: int | None = None) -> str:
+    recipe_version = recipe_version or families.RECIPE_VERSION
+    return cache_folder.key_of([memo.sha256, memo.config, preset.name, recipe_version, convert.FORMAT_VERSION])
+
+
+def _hit(folder: Path, memo: SourceMemo, preset: Preset) -> Path | None:
+    key = _key(memo, preset)
+    entry = held_entries.sound(folder, key)
+    if entry is None and key in memo.substitutes:
+        return held_entries.sound(folder, memo.substitutes[key])
+    return entry
+
+
+def _worthwhile_plan(file: ModelFile, preset: Preset) -> Plan | None:
+    source = built_model.examined(sources.of_file(file, formats.registered_formats()))
     try:
         plan = plans.on_load(source, preset)
     except plans.NothingToQuantizeError:
         return None
     if preset.type in FLOATS:
-        return plan if any(step.outcome == plans.QUANTIZED and not step.copies for step in plan.steps) else None
-    return plan if any(step.size < step.weight.size for step in plan.steps if step.outcome == plans.QUANTIZED) else None
+        is_worthwhile = any(step.quantizes_anew for step in plan.steps)
+    else:
+        is_worthwhile = any(step.outcome is Outcome.QUANTIZED and step.size < step.weight.size for step in plan.steps)
+    return plan if is_worthwhile else None
 
 
-def _memo(folder: Path, source: Path) -> Path:
-    return folder / cache_folder.SOURCES / f"{cache_folder.key_of(str(source.absolute()))}.json"
-
-
-def _hit(folder: Path, known: dict[str, Any], preset: Preset) -> Path | None:
-    """The source's memo may name an earlier recipe's entry that stands for this one's."""
-    key = _key(known, preset)
-    return _held(folder, key) or _held(folder, str(known.get(key)))
-
-
-def _is_as_good(entry: Path, plan: plans.Plan) -> bool:
+def _is_as_good(entry: Path, plan: Plan) -> bool:
     """An earlier recipe's entry keeps a workflow's pictures, so it serves unless it is too large or does not load."""
     size = sum(tensor.size for tensor in opening.open_model_file(entry).tensors.values())
     if size > _AS_SMALL * plan.size:
@@ -121,37 +116,8 @@ def _is_as_good(entry: Path, plan: plans.Plan) -> bool:
     return True
 
 
-def _key(known: dict[str, Any], preset: Preset, recipe_version: int | None = None) -> str:
-    versions = recipe_version or families.RECIPE_VERSION, convert.FORMAT_VERSION
-    return cache_folder.key_of([known["sha256"], known["config"], preset.name, *versions])
-
-
-def _states(paths: Any) -> dict[str, list[int] | None]:
-    return {str(path): list(digests.state(path)) if os.path.exists(path) else None for path in paths}
-
-
-def _is_current(known: dict[str, Any]) -> bool:
-    states = known.get("states")
-    return isinstance(states, dict) and {"sha256", "config"} <= known.keys() and states == _states(states)
-
-
-def _identified(file: ModelFile, plan: plans.Plan, waiting: Callable[[], None]) -> dict[str, Any]:
-    """The digests are of what the plan reads, and not of what the paths lead to by now."""
-    parts = [part.path.absolute() for part in file.parts]
-    states = _states([file.path.absolute(), opening.config_path(file.path.absolute()), *parts])
-    sha256 = digests.of_model(file, waiting)
-    if states != _states(states) and all(map(digests.is_at_its_path, file.parts)):
-        raise ModelFileError(file.path, "changed while it was read. Wait until it is fully written, then run again.")
-    config = plan.source.metadata.get("config")
-    return {
-        "states": states,
-        "sha256": sha256,
-        "config": cache_folder.key_of(config if isinstance(config, str) else None),
-    }
-
-
 @contextlib.contextmanager
-def _turn(folder: Path, waiting: Callable[[], None]) -> Iterator[None]:
+def _sole_writer(folder: Path, waiting: Callable[[], None]) -> Iterator[None]:
     """One process at a time makes and evicts entries."""
     cache_folder.require_writable(folder)  # on Windows the lock would wait for ever
     lock = filelock.FileLock(folder / "build.lock")
@@ -165,22 +131,14 @@ def _turn(folder: Path, waiting: Callable[[], None]) -> Iterator[None]:
         lock.release()
 
 
-def _hold(path: Path) -> Path:
-    held, file = HeldPath(path), open(path, "rb")
-    weakref.finalize(held, file.close)
-    publishing.hold(file)
-    return held
+def _make(folder: Path, source: Path, plan: Plan, memo: SourceMemo, progress: Progress) -> Path:
+    key = _key(memo, plan.preset)
+    for damaged in cache_folder.entries_with(folder, key):
+        damaged.remove()
+    cache_folder.make_room(folder, source.name, convert.room_for_tensors(plan))
 
-
-def _held(folder: Path, key: str) -> Path | None:
-    """The entry, unless it is missing or damaged."""
-    record = cache_folder.record_of(folder, key)
-    for entry in (entry for entry in cache_folder.entries(folder) if entry.key == key):
-        with contextlib.suppress(OSError, ModelFileError):
-            held = _hold(entry.path)
-            if cache_folder.read_record(record) == {"file": held.name, "state": cache_folder.vouched(held)}:
-                opening.open_model_file(entry.path)
-                with contextlib.suppress(OSError):  # a cache that is read-only still serves
-                    os.utime(record)
-                return held
-    return None
+    stem = convert.stem(source)[:_LONGEST_STEM]
+    target = folder / f"{stem}-{plan.preset.name}.{key}{convert.suffix(plan.preset)}"
+    report = convert.write(plan, target, progress, overwrite=True, sha256=memo.sha256)
+    logging.info(f"Nibble: {report}")
+    return held_entries.new(target, key)

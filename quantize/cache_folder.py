@@ -29,7 +29,7 @@ _ENTRY = re.compile(r".+\.([0-9a-f]{32})\.(gguf|safetensors)", re.DOTALL)
 
 
 @dataclass(frozen=True)
-class Entry:
+class CacheEntry:
     path: Path
     key: str
     size: int
@@ -50,9 +50,8 @@ def root(models: Path, configured: Sequence[str]) -> Path:
 def require_writable(folder: Path) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        probe = (
-            folder / f".{secrets.token_hex(8)}{publishing.PARTIAL}"
-        )  # not tempfile, which Windows sends into a loop here
+        # Not with tempfile, which Windows sends into a loop here.
+        probe = folder / f".{secrets.token_hex(8)}{publishing.PARTIAL}"
         probe.touch()
         probe.unlink()
     except OSError as error:
@@ -64,12 +63,6 @@ def require_writable(folder: Path) -> None:
 def key_of(value: object) -> str:
     """32 hexadecimal digits for anything that JSON can hold."""
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
-
-
-def vouched(path: Path) -> list[int]:
-    """What a record keeps of a file, to notice a change."""
-    status = path.stat()
-    return [status.st_size, status.st_mtime_ns]
 
 
 def limit() -> float:
@@ -87,7 +80,8 @@ def record_of(folder: Path, key: str) -> Path:
 
 def read_record(path: Path) -> dict[str, Any]:
     with contextlib.suppress(OSError, ValueError, RecursionError):
-        if isinstance(record := json.loads(path.read_bytes()), dict):
+        record = json.loads(path.read_bytes())
+        if isinstance(record, dict):
             return record
     return {}
 
@@ -112,17 +106,23 @@ def partials(folder: Path) -> dict[Path, int]:
     return sizes
 
 
-def entries(folder: Path) -> list[Entry]:
+def entries(folder: Path) -> list[CacheEntry]:
     """The least recently used first. A file that we did not name is not an entry."""
     found = []
     for path in folder.glob("*"):
-        if (match := _ENTRY.fullmatch(path.name)) and path.is_file() and not path.is_symlink():
-            record = record_of(folder, match[1])
-            with contextlib.suppress(FileNotFoundError):  # another process is removing it
-                found.append(
-                    Entry(path, match[1], path.stat().st_size, record.stat().st_mtime if record.exists() else 0)
-                )
+        match = _ENTRY.fullmatch(path.name)
+        if not match or not path.is_file() or path.is_symlink():
+            continue
+        key = match[1]
+        record = record_of(folder, key)
+        with contextlib.suppress(FileNotFoundError):  # another process is removing it
+            used = record.stat().st_mtime if record.exists() else 0
+            found.append(CacheEntry(path, key, path.stat().st_size, used))
     return sorted(found, key=lambda entry: entry.used)
+
+
+def entries_with(folder: Path, key: str) -> list[CacheEntry]:
+    return [entry for entry in entries(folder) if entry.key == key]
 
 
 def make_room(folder: Path, name: str, size: int) -> None:
@@ -145,7 +145,7 @@ def make_room(folder: Path, name: str, size: int) -> None:
             excess -= entry.size
 
 
-def clear(folder: Path) -> tuple[list[Entry], list[Entry]]:
+def clear(folder: Path) -> tuple[list[CacheEntry], list[CacheEntry]]:
     """The entries that were removed, and those in use."""
     publishing.sweep(folder)
     publishing.sweep(folder / SOURCES)

@@ -8,19 +8,23 @@ from dataclasses import replace
 from pathlib import Path
 
 from comfy_nibble.errors import NibbleError
+from comfy_nibble.loaders import file_names
 from comfy_nibble.loaders.files import damage, kinds, opening, scales
 from comfy_nibble.loaders.files.model_file import listed
 from comfy_nibble.ops import compute
 from comfy_nibble.quantize import baking, digests, families, native, publishing, writers
-from comfy_nibble.quantize.encoding import Encoder, Progress
+from comfy_nibble.quantize.encoding import Encoder
 from comfy_nibble.quantize.plans import Plan
 from comfy_nibble.quantize.presets import FLOATS, GGUF, Preset
+from comfy_nibble.quantize.progress_bar import Progress, unwatched
 from comfy_nibble.quantize.report import Report
 from comfy_nibble.quantize.sources import Source
 
-FORMAT_VERSION = 1  # of the `nibble.` keys and of how tensors are stored; docs/quantize.md describes it
+FORMAT_VERSION = 1  # of the `nibble.` keys and of how tensors are stored; see docs/reference/stored-formats.md
 NOTES_ROOM = 128  # bytes that a size target leaves for `write`'s notes
 UNCHECKED = "ComfyUI was not found, so the output was read back but not loaded."
+_NO_DIGEST = "0" * 64  # holds the room of a sha256 that is not known yet
+_LLAMA_CPPS_NAMES = ("token_embd.", "v.blk.", "a.blk.")
 _LONGEST_NAME = 127  # bytes that ComfyUI-GGUF's patched llama.cpp and stable-diffusion.cpp allow
 
 
@@ -30,11 +34,13 @@ def suffix(preset: Preset) -> str:
 
 def stem(path: Path) -> str:
     """A model's name, without its ending or its part's number."""
-    return path.absolute().name if path.is_dir() else re.sub(r"\.safetensors.*|-\d{5}-of-\d{5}$", "", path.stem)
+    if path.is_dir():
+        return path.absolute().name
+    return re.sub(r"\.safetensors.*|-\d{5}-of-\d{5}$", "", path.stem)
 
 
 def container_for(target: Path, preset: Preset) -> str:
-    container = opening.CONTAINERS.get(target.suffix.lower())
+    container = file_names.CONTAINERS.get(target.suffix.lower())
     if container is None or (container != preset.container and preset.type not in FLOATS):
         raise NibbleError(f"{preset.name} makes a {preset.container} file. End {target.name} in {suffix(preset)}.")
     return container
@@ -53,7 +59,7 @@ def check_target(source: Source, target: Path, overwrite: bool) -> None:
 def write(
     plan: Plan,
     target: Path,
-    progress: Progress = lambda *_: None,
+    progress: Progress = unwatched,
     overwrite: bool = False,
     sha256: str | None = None,
     notes: Mapping[str, str] | None = None,
@@ -61,24 +67,34 @@ def write(
     """`sha256` is the source's, if it is known already. `notes` go into the file's metadata."""
     check_target(plan.source, target, overwrite)
     plan = _with_final_names(with_notes(plan, notes or {}))
-    source, encoder = plan.source, Encoder(plan, progress)
-    kind = writers.GGUFWriter if plan.container == GGUF else writers.SafetensorsWriter
-    blank = _metadata(plan, "0" * 64)
-    headers = sum(map(len, blank.values())) + 1024 * len(plan.steps)
-    with publishing.publishing(target, plan.size + plan.size // 200 + headers, overwrite) as file:
+    source = plan.source
+    encoder = Encoder(plan, progress)
+    writer_class = writers.GGUFWriter if plan.container == GGUF else writers.SafetensorsWriter
+    blank_metadata = _metadata(plan, _NO_DIGEST)
+    room_for_header = sum(map(len, blank_metadata.values())) + 1024 * len(plan.steps)
+
+    with publishing.publishing(target, room_for_header + room_for_tensors(plan), overwrite) as file:
         unhashed = source.file.parts if source.file and not sha256 else ()
         hashing = [digests.begin_mapped(part) for part in unhashed]
-        share = baking.require_kept(plan, encoder.tick)
-        with kind(file, plan, blank) as writer:
+        kept_share = baking.require_kept(plan, encoder.tick)
+        with writer_class(file, plan, blank_metadata) as writer:
             for step in plan.steps:
                 encoder.run(step, writer.add)
-            writer.finish(_metadata(plan, sha256 or digests.finish(hashing, encoder.tick)))
-        report = Report(plan, encoder.done, share)
+            sha256 = sha256 or digests.finish(hashing, encoder.tick)
+            writer.finish(_metadata(plan, sha256))
+
+        report = Report(plan, encoder.done, kept_share)
         report.require_size(writer.start + writer.end)
-        _verify(Path(file.name), report, writer.entries)
-        note = source.check_output(Path(file.name)) if source.check_output else UNCHECKED
-        encoder.tick()
+        unpublished = Path(file.name)
+        _verify(unpublished, report, writer.entries)
+        note = source.check_output(unpublished) if source.check_output else UNCHECKED
+        encoder.tick()  # the last chance to cancel
     return replace(report, check=note)
+
+
+def room_for_tensors(plan: Plan) -> int:
+    """With a margin for padding and markers."""
+    return plan.size + plan.size // 200
 
 
 def with_notes(plan: Plan, notes: Mapping[str, str]) -> Plan:
@@ -88,7 +104,7 @@ def with_notes(plan: Plan, notes: Mapping[str, str]) -> Plan:
 def header_size(plan: Plan) -> int:
     """Of the plan's GGUF, whatever types its tensors get."""
     plan = _with_final_names(plan)
-    return writers.GGUFWriter.room(plan, _metadata(plan, "0" * 64))
+    return writers.GGUFWriter.room(plan, _metadata(plan, _NO_DIGEST))
 
 
 def _with_final_names(plan: Plan) -> Plan:
@@ -100,47 +116,47 @@ def _with_final_names(plan: Plan) -> Plan:
         steps = [replace(step, weight=replace(step.weight, name=step.weight.inner or "")) for step in steps]
     source = plan.source
     if long := [step.weight.name for step in steps if len(step.weight.name.encode()) > _LONGEST_NAME]:
-        source = replace(source, notes=(*source.notes, f"Too long a name for stable-diffusion.cpp: {listed(long)}."))
+        source = source.with_note(f"Too long a name for stable-diffusion.cpp: {listed(long)}.")
     return replace(plan, source=source, steps=steps)
 
 
 def _metadata(plan: Plan, sha256: str) -> writers.Metadata:
-    source, metadata = plan.source, dict(plan.source.metadata)
+    source = plan.source
+    metadata = dict(source.metadata)
+    architecture = metadata.pop("general.architecture", source.family.architecture)
     if plan.container == GGUF:
-        architecture = source.family.architecture
-        if any(step.weight.name.startswith(("token_embd.", "v.blk.", "a.blk.")) for step in plan.steps):
-            architecture = str(metadata.get("general.architecture", architecture))  # it says how to read those names
-        metadata.pop("general.architecture", None)
-        metadata = {"general.architecture": architecture, **metadata}
+        # The source's own architecture says how to read llama.cpp's names.
+        if not any(step.weight.name.startswith(_LLAMA_CPPS_NAMES) for step in plan.steps):
+            architecture = source.family.architecture
+        metadata = {"general.architecture": str(architecture), **metadata}
         metadata["general.quantization_version"] = writers.uint32(2)
         metadata["general.file_type"] = writers.uint32(plan.preset.file_type or 0)
-    else:
-        metadata.pop("general.architecture", None)
+    rules = [str(rule) for rule in plan.recipe.rules]
     ours = {
         "format_version": str(FORMAT_VERSION),
         "recipe_version": str(families.RECIPE_VERSION),
         "preset": plan.label,
         "family": source.family.name,
         "source.name": source.name,
-        "source.sha256": source.file and sha256,
-        "rules": plan.recipe.rules and json.dumps(list(map(str, plan.recipe.rules))),
+        "source.sha256": sha256 if source.file else None,
+        "rules": json.dumps(rules) if rules else None,
         "calibration": plan.calibration,
-        "baked": source.baked and json.dumps(source.baked),
+        "baked": json.dumps(source.baked) if source.baked else None,
     }
     if plan.calibration or source.error_share < 1:  # its room must not depend on the types: see `header_size`
         metadata[compute.SHARE_KEY] = f"{plan.error_share:.3f}"
-    return metadata | {f"nibble.{key}": value for key, value in ours.items() if isinstance(value, str)}
+    return metadata | {f"nibble.{key}": value for key, value in ours.items() if value is not None}
 
 
-def _verify(path: Path, report: Report, entries: Sequence[writers.Entry]) -> None:
+def _verify(path: Path, report: Report, entries: Sequence[writers.HeaderEntry]) -> None:
     """Reads the file back as a loader would."""
-    file, source = opening.open_model_file(path), report.plan.source
+    file = opening.open_model_file(path)
+    source = report.plan.source
     found = {name: (tensor.type, tensor.shape, tensor.size) for name, tensor in file.tensors.items()}
     written = {entry.name: (entry.type, entry.shape, entry.size) for entry in entries}
-    markers = {
-        f"{layer}.weight": native.type_of(marker) for layer, marker in scales.markers(file, file.tensors).items()
-    }
-    types = {name: markers.get(name, kind) for name, (kind, *_) in found.items()}
+    types = {name: tensor.type for name, tensor in file.tensors.items()}
+    for layer, marker in scales.markers(file, file.tensors).items():
+        types[f"{layer}.weight"] = native.type_of(marker)
     planned = {done.step.weight.name: done.step.type for done in report.done}
     if found != written or len(found) != len(entries) or not planned.items() <= types.items():
         raise NibbleError(f"The output for {source.name} did not read back as it was written. Check the disk.")

@@ -4,38 +4,18 @@ import hashlib
 import os
 import threading
 import weakref
-import zlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from comfy_nibble.loaders.identity import stamp
 from comfy_nibble.ops.mapped.watching import WatchedFile
 
 if TYPE_CHECKING:
     from comfy_nibble.loaders.files.model_file import ModelFile
 
 _PIECE = 1 << 24  # large, since the thread must win the interpreter's lock back after each
-_FAT_TICK = 10**7  # ns. FAT and exFAT count in these, and keep no time of change
-_SAMPLES, _SAMPLE_BYTES = 256, 4096
 _running: weakref.WeakValueDictionary[tuple[int, ...], Future[str]] = weakref.WeakValueDictionary()
-
-
-def state(path: Path) -> tuple[int, ...]:
-    """The file's stamp. Where its times are coarse and may hide a write, also a sample of its content."""
-    known = stamp(path)
-    return known if known.changed % _FAT_TICK or not os.path.isfile(path) else (*known, _sampled(path, known.size))
-
-
-def _sampled(path: Path, size: int) -> int:
-    """A checksum of pieces from all over the file: another model of the same size differs in them."""
-    checksum = 0
-    with open(path, "rb") as file:
-        for start in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):
-            file.seek(start)
-            checksum = zlib.crc32(file.read(_SAMPLE_BYTES), checksum)
-    return checksum
 
 
 def begin(path: Path) -> Future[str]:
@@ -57,13 +37,9 @@ def of_model(file: "ModelFile", waiting: Callable[[], object]) -> str:
 def is_at_its_path(part: WatchedFile) -> bool:
     """Not if the mapped file was removed, or another was renamed over it."""
     try:
-        return os.path.samestat(_status(part), os.stat(part.path))
+        return os.path.samestat(part.status(), os.stat(part.path))
     except FileNotFoundError:
         return False
-
-
-def _status(file: WatchedFile) -> os.stat_result:
-    return os.fstat(file._file.fileno())
 
 
 def begin_mapped(file: WatchedFile) -> Future[str]:
@@ -71,7 +47,7 @@ def begin_mapped(file: WatchedFile) -> Future[str]:
 
     The work is shared by all who ask for the same file, and stops when the last of them drops the result.
     """
-    status = _status(file)
+    status = file.status()
     key = status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
     if (digest := _running.get(key)) is None:
         digest = _running[key] = Future()
@@ -98,5 +74,7 @@ def finish(parts: Sequence[Future[str]], waiting: Callable[[], object]) -> str:
     """One file's sha256, or that of the parts' digests, one a line. `waiting` may raise, to give up."""
     while wait(parts, timeout=0.1).not_done:
         waiting()
+    if len(parts) == 1:
+        return parts[0].result()
     lines = "".join(f"{part.result()}\n" for part in parts)
-    return lines.strip() if len(parts) == 1 else hashlib.sha256(lines.encode()).hexdigest()
+    return hashlib.sha256(lines.encode()).hexdigest()

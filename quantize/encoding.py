@@ -1,6 +1,7 @@
 """Carries out one step of a plan, a slab of rows at a time."""
 
 import math
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -12,27 +13,33 @@ from comfy_nibble.errors import NibbleError
 from comfy_nibble.kernels import routes
 from comfy_nibble.kernels.encode import ENCODABLE, Encoded, NotFiniteError, OutOfRangeError, encode_with_error
 from comfy_nibble.kernels.encode.feedback import encode_with_feedback
-from comfy_nibble.kernels.encode.hessian import factorized
+from comfy_nibble.kernels.encode.hessian import Hessian, factorized
 from comfy_nibble.kernels.formats import Packed
 from comfy_nibble.loaders.files.model_file import DTYPES
-from comfy_nibble.ops import ggml, reshaping
+from comfy_nibble.ops import weights
 from comfy_nibble.ops.mapped import watching
-from comfy_nibble.quantize import native, plans, sources
-from comfy_nibble.quantize.plans import Plan, Step
-
-Progress = Callable[[int, int], object]  # the work done, and in all. It may raise, to cancel.
+from comfy_nibble.quantize import native, sources
+from comfy_nibble.quantize.native import NO_HOST, HostFormats
+from comfy_nibble.quantize.plans import Plan
+from comfy_nibble.quantize.progress_bar import Progress
+from comfy_nibble.quantize.tensor_steps import Step
 
 _NATIVE_SLAB = 1 << 20  # kitchen's encoders make many temporaries
-_FEEDBACK_SLAB, _FEEDBACK_ROWS = 1 << 27, 24576  # it goes column by column, so it is quickest on many rows at once
+# Error feedback goes column by column, so it is quickest on many rows at once.
+_FEEDBACK_SLAB = 1 << 27
+_FEEDBACK_ROWS = 24576
 _DAMAGED = "holds NaN or infinity. The model is damaged: download or merge it again."
 # A relative error that rounding cannot explain: the values are too small for the type's scales.
 _LOST = {"F16": 0.01, "F8_E4M3": 0.25, "F8_E5M2": 0.25}
 _LOST_BLOCKS = 0.5
-_SAMPLED_ROWS, _STANDS_OUT, _MOST_GUESSED = 96, 8, 64  # a column stands out by its mean square, over the median one's
+_LOST_CALIBRATED = 0.99  # calibration gives up the weights that hardly matter
+_SAMPLED_ROWS = 96
+_STANDS_OUT = 8  # a column's mean square, over the median column's
+_MOST_GUESSED = 64
 
 
-class Piece(NamedTuple):
-    """One tensor of the output."""
+class OutputTensor(NamedTuple):
+    """Its chunks are encoded as they are taken."""
 
     name: str
     type: str
@@ -42,6 +49,8 @@ class Piece(NamedTuple):
 
 @dataclass
 class Done:
+    """A step that was carried out, and its error."""
+
     step: Step
     squared_error: float = 0.0
     squared_norm: float = 0.0
@@ -70,42 +79,45 @@ def _squares(values: Tensor) -> float:
 
 class Encoder:
     def __init__(self, plan: Plan, progress: Progress) -> None:
-        self.plan, self.progress = plan, progress
+        self.plan = plan
+        self.progress = progress
         self.done: list[Done] = []
-        self._read, self._total = 0, sum(step.weight.size for step in plan.steps)
+        self._read = 0
+        self._total = sum(step.weight.size for step in plan.steps)
 
     def tick(self, size: int = 0) -> None:
         self.plan.source.report(self.progress, min(self._read + size, self._total), self._total)
 
     @watching.in_use()
-    def run(self, step: Step, take: Callable[[Iterator[Piece]], None]) -> None:
+    def run(self, step: Step, take: Callable[[Iterator[OutputTensor]], None]) -> None:
         """`take` consumes the step's tensors. If it is called again, it must drop what the first call gave it."""
         self.tick()
         done = Done(step)
         try:
             try:
-                take(self._pieces(done))
+                take(self._tensors(done))
             except OutOfRangeError:
-                done = Done(plans.rescued(self.plan, step), out_of_range=True)
-                take(self._pieces(done))
+                done = Done(step.rescued(self.plan.container), out_of_range=True)
+                take(self._tensors(done))
         except (NotFiniteError, OutOfRangeError) as error:
             raise NibbleError(f"{step.weight.name!r} in {self.plan.source.name} {error.problem}") from error
         self.done.append(done)
         self._read += step.weight.size
 
-    def _pieces(self, done: Done) -> Iterator[Piece]:
-        step, weight = done.step, done.step.weight
-        if step.copies and weight.stored and "" in weight.stored:
-            tensor = weight.stored[""]
-            data = ggml.blocks(tensor) if ggml.is_ggml(tensor) else tensor
-            yield Piece(weight.name, step.type, weight.shape, data.reshape(-1).split(sources.SLAB))
-        elif not step.copies and (step.type in ENCODABLE or step.type in DTYPES):
-            yield Piece(weight.name, step.type, weight.shape, self._converted(done))
+    def _tensors(self, done: Done) -> Iterator[OutputTensor]:
+        step = done.step
+        weight = step.weight
+        copied = weight.stored if step.copies else None
+        if copied and "" in copied:
+            chunks = sources.stored_bytes(copied[""]).reshape(-1).split(sources.SLAB)
+            yield OutputTensor(weight.name, step.type, weight.shape, chunks)
+        elif not copied and (step.type in ENCODABLE or step.type in DTYPES):
+            yield OutputTensor(weight.name, step.type, weight.shape, self._converted(done))
         else:
-            layer = weight.stored if step.copies and weight.stored else self._native(done)
+            layer = copied or self._native(done)
             for leaf, part in layer.items():
                 name = weight.name.removesuffix("weight") + leaf
-                yield Piece(name, sources.TYPE_OF[part.dtype], tuple(part.shape), [part])
+                yield OutputTensor(name, sources.TYPE_OF[part.dtype], tuple(part.shape), [part])
 
     def _slabs(self, step: Step, values: Tensor, size: int) -> Iterator[Tensor]:
         seen = 0
@@ -118,28 +130,44 @@ class Encoder:
         step = done.step
         if step.is_folded:
             yield from self._folded(done)
-            return
-        chunks = step.hessian and factorized(step.hessian)
-        size = min(_FEEDBACK_SLAB, _FEEDBACK_ROWS * step.weight.shape[1]) if chunks else sources.SLAB
-        importance = step.importance
-        for index, slab in enumerate(self._slabs(step, step.weight.values(), size)):
-            if not step.weight.is_real or step.weight.numel == 1:  # a lone infinity is a clamp's limit
+        elif not step.weight.is_real or step.weight.numel == 1:  # a lone infinity is a clamp's limit
+            for slab in self._slabs(step, step.weight.values(), sources.SLAB):
                 yield slab.to(DTYPES[step.type])
-            elif step.type in ENCODABLE:
-                if chunks:
-                    encoded = encode_with_feedback(slab, ENCODABLE[step.type], chunks, self.plan.device)
-                else:
-                    if index == 0 and importance is None and step.type not in DTYPES:
-                        importance = guessed_importance(slab)
-                    encoded = encode_with_error(slab, ENCODABLE[step.type], importance)
-                done.add(encoded, slab)
-                yield encoded.blocks
-            else:
-                _finite_peak(slab)
-                codes = slab.to(DTYPES[step.type])
-                done.count(codes.float(), slab.float())
-                yield codes
+        elif step.type not in ENCODABLE:
+            yield from self._cast(done)
+        elif step.hessian:
+            yield from self._with_feedback(done, step.hessian)
+        else:
+            yield from self._rounded(done)
         _require_kept(done)
+
+    def _cast(self, done: Done) -> Iterator[Tensor]:
+        """To a type that has no encoder, such as plain FP8."""
+        step = done.step
+        for slab in self._slabs(step, step.weight.values(), sources.SLAB):
+            _finite_peak(slab)
+            codes = slab.to(DTYPES[step.type])
+            done.count(codes.float(), slab.float())
+            yield codes
+
+    def _with_feedback(self, done: Done, hessian: Hessian) -> Iterator[Tensor]:
+        step = done.step
+        factors = factorized(hessian)
+        size = min(_FEEDBACK_SLAB, _FEEDBACK_ROWS * step.weight.shape[1])
+        for slab in self._slabs(step, step.weight.values(), size):
+            encoded = encode_with_feedback(slab, ENCODABLE[step.type], factors, self.plan.device)
+            done.add(encoded, slab)
+            yield encoded.blocks
+
+    def _rounded(self, done: Done) -> Iterator[Tensor]:
+        step = done.step
+        importance = step.importance
+        for index, slab in enumerate(self._slabs(step, step.weight.values(), sources.SLAB)):
+            if index == 0 and importance is None and step.type not in DTYPES:
+                importance = guessed_importance(slab)
+            encoded = encode_with_error(slab, ENCODABLE[step.type], importance)
+            done.add(encoded, slab)
+            yield encoded.blocks
 
     def _folded(self, done: Done) -> Iterator[Tensor]:
         """Encodes several rows as one, so many that they make whole blocks."""
@@ -148,18 +176,21 @@ class Encoder:
         columns = math.prod(step.weight.shape[1:])
         joined = fmt.block_weights // math.gcd(columns, fmt.block_weights)
         importance = None if step.importance is None else step.importance.repeat(joined)
-        rows = reshaping.reshaped(step.weight.values(), (step.weight.shape[0] // joined, joined * columns))
+        rows = weights.reshaped(step.weight.values(), (step.weight.shape[0] // joined, joined * columns))
         for slab in self._slabs(step, rows, sources.SLAB):
             encoded = encode_with_error(slab, fmt, importance)
             done.add(encoded, slab)
             yield encoded.blocks
-        _require_kept(done)
 
-    def _native(self, done: Done) -> native.Layer:
-        step, values = done.step, done.step.weight.values()
-        peak, parts = _finite_peak(values), []
-        for slab in self._slabs(step, values, _NATIVE_SLAB if native.is_by_rows(step.type) else 1 << 62):
-            layer, held = native.encode(step.type, exact := slab.float(), peak)
+    def _native(self, done: Done) -> native.NativeLayer:
+        step = done.step
+        values = step.weight.values()
+        peak = _finite_peak(values)
+        size = _NATIVE_SLAB if native.is_by_rows(step.type) else sys.maxsize
+        parts = []
+        for slab in self._slabs(step, values, size):
+            exact = slab.float()
+            layer, held = native.encode(step.type, exact, peak, self.plan.source.host_formats)
             done.count(held, exact)
             parts.append(layer)
         _require_kept(done)
@@ -173,24 +204,27 @@ def guessed_importance(rows: Tensor) -> Tensor | None:
     return (squares / 2).clamp(1, _MOST_GUESSED) if squares.max() >= _STANDS_OUT else None
 
 
-def round_trip(kind: str, values: Tensor, peak: float) -> Tensor:
+def round_trip(kind: str, values: Tensor, peak: float, host_formats: HostFormats = NO_HOST) -> Tensor:
     """What float32 rows, of a matrix whose largest magnitude is `peak`, become in a type."""
     if kind in DTYPES:
         return values.to(DTYPES[kind]).float()
     if kind in ENCODABLE:
         fmt = ENCODABLE[kind]
         padded = torch.nn.functional.pad(values, (0, -values.shape[1] % fmt.block_weights))  # a folded tensor's rows
-        return routes.decode(Packed(fmt, encode_with_error(padded, fmt).blocks), torch.float32)[:, : values.shape[1]]
-    return native.encode(kind, values, peak)[1]
+        blocks = encode_with_error(padded, fmt).blocks
+        return routes.decode(Packed(fmt, blocks), torch.float32)[:, : values.shape[1]]
+    _, held = native.encode(kind, values, peak, host_formats)
+    return held
 
 
 def _finite_peak(values: Tensor) -> float:
-    if not math.isfinite(peak := sources.peak(values)):
+    peak = sources.peak(values)
+    if not math.isfinite(peak):
         raise NotFiniteError(_DAMAGED)
     return peak
 
 
 def _require_kept(done: Done) -> None:
-    # Calibration gives up weights that hardly matter, so only a loss of nearly all says that the values do not fit.
-    if not done.error <= _LOST.get(done.step.type, _LOST_BLOCKS if done.step.importance is None else 0.99):
+    for_blocks = _LOST_BLOCKS if done.step.importance is None else _LOST_CALIBRATED
+    if not done.error <= _LOST.get(done.step.type, for_blocks):  # NaN is lost too
         raise OutOfRangeError(f"has values that {done.step.type} cannot hold. Use the model as it is.")

@@ -1,12 +1,12 @@
 """The presets: a base type, and the roles that get a finer one. Imports no torch."""
 
-import sys
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from comfy_nibble.errors import NibbleError
 
-GGUF, SAFETENSORS = "GGUF", "safetensors"
+GGUF = "GGUF"
+SAFETENSORS = "safetensors"
 FLOATS = ("F32", "F16", "BF16")
 
 
@@ -53,18 +53,19 @@ NATIVE = {
 }
 
 
-def native_names() -> list[str]:
-    """With those that ComfyUI registers, if it has been imported."""
-    host = sys.modules.get("comfy.quant_ops")
-    return [*NATIVE, *(name for name in (host.QUANT_ALGOS if host else ()) if name not in NATIVE.values())]
+def native_names(host_formats: Collection[str] = ()) -> list[str]:
+    """`host_formats` are those that the installed ComfyUI registers, which may be more than we know of."""
+    newer = [name for name in host_formats if name not in NATIVE.values()]
+    return [*NATIVE, *newer]
 
 
-def presets() -> dict[str, Preset]:
-    return {preset.name: preset for preset in (*_GGUF_PRESETS, *(Preset(name, name) for name in native_names()))}
+def presets(host_formats: Collection[str] = ()) -> dict[str, Preset]:
+    native = [Preset(name, name) for name in native_names(host_formats)]
+    return {preset.name: preset for preset in _GGUF_PRESETS + native}
 
 
-def preset_named(name: str) -> Preset:
-    known = presets()
+def preset_named(name: str, host_formats: Collection[str] = ()) -> Preset:
+    known = presets(host_formats)
     if found := known.get(name.upper(), known.get(name.lower())):
         return found
     raise NibbleError(f"{name!r} is not a preset. Choose one of {', '.join(known)}.")

@@ -1,15 +1,22 @@
-"""A progress bar in the terminal, for work that reports (done, total)."""
+"""How long work reports its progress, and a bar for that in the terminal."""
 
 import sys
 from collections.abc import Callable
 
 from tqdm import tqdm
 
+Progress = Callable[[int, int], object]  # the work done, and in all. It may raise, to cancel.
 
-def terminal_bar() -> Callable[[int, int], None]:
+
+def unwatched(done: int, total: int) -> None:
+    """The progress of work that nobody watches."""
+
+
+def terminal_bar() -> Progress:
     """It appears after half a second, and goes when the work is done or the function is dropped."""
     layout = "{percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
-    bar = tqdm(total=1.0, bar_format=layout, leave=False, delay=0.5, mininterval=0.2 if sys.stderr.isatty() else 5)
+    interval = 0.2 if sys.stderr.isatty() else 5
+    bar = tqdm(total=1.0, bar_format=layout, leave=False, delay=0.5, mininterval=interval)
 
     def report(done: int, total: int) -> None:
         if done < total:

@@ -1,6 +1,7 @@
 """A user's own choices on top of a preset: ordered `pattern = type` rules, and a size."""
 
 import fnmatch
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from comfy_nibble.errors import NibbleError
@@ -28,12 +29,13 @@ class Recipe:
     size: int = 0  # the most bytes that the output may have; 0 leaves the types to the preset
 
 
-def parse(text: str, size: int = 0) -> Recipe:
+def parse(text: str, size: int = 0, host_formats: Collection[str] = ()) -> Recipe:
     """One rule a line. `#` starts a comment."""
-    types = {name.lower(): name for name in (*ENCODABLE, *presets.native_names(), KEEP)}
+    types = {name.lower(): name for name in (*ENCODABLE, *presets.native_names(host_formats), KEEP)}
     rules = []
     for number, line in enumerate(text.removeprefix("\ufeff").splitlines(), 1):
-        if not (line := line.partition("#")[0].strip()):
+        line = line.partition("#")[0].strip()
+        if not line:
             continue
         pattern, _, kind = map(str.strip, line.rpartition("="))
         if not pattern or kind.lower() not in types:

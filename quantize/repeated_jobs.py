@@ -9,19 +9,21 @@ import torch
 from torch import Tensor
 
 from comfy_nibble.errors import ModelFileError
+from comfy_nibble.loaders import identity
 from comfy_nibble.loaders.files import opening
-from comfy_nibble.ops import ggml, weights
+from comfy_nibble.ops import weights
 from comfy_nibble.ops.mapped import watching
-from comfy_nibble.quantize import cache_folder, convert, digests, families
-from comfy_nibble.quantize.encoding import Progress
-from comfy_nibble.quantize.plans import Plan, Step
+from comfy_nibble.quantize import cache_folder, convert, digests, families, sources
+from comfy_nibble.quantize.plans import Plan
+from comfy_nibble.quantize.progress_bar import Progress
 from comfy_nibble.quantize.report import Report
+from comfy_nibble.quantize.tensor_steps import Step
 
 KEY = "nibble.job"
 
 
 @dataclass(frozen=True)
-class Job:
+class SaveJob:
     """`digest` covers all that decides the output, but for the bytes of a source that is a file.
 
     Those are in `nibble.source.sha256`, which is worked out beside the encoding, or when a file matches in all else.
@@ -34,7 +36,7 @@ class Job:
 
     def write(self, target: Path) -> Report:
         report = convert.write(self.plan, target, self.progress, notes={KEY: self.digest})
-        cache_folder.try_to_write_record(self._record(target), {"state": cache_folder.vouched(target)})
+        cache_folder.try_to_write_record(self._record(target), {"state": identity.size_and_date(target)})
         return report
 
     def is_in(self, path: Path) -> bool:
@@ -46,7 +48,7 @@ class Job:
         if keys.get(KEY) != self.digest:
             return False
         record = cache_folder.read_record(self._record(path))
-        if record and record != {"state": cache_folder.vouched(path)}:
+        if record and record != {"state": identity.size_and_date(path)}:
             return False
         source = self.plan.source
         if source.is_live or source.file is None:
@@ -57,7 +59,7 @@ class Job:
         return self.records / f"{cache_folder.key_of([self.digest, path.name])}.json"
 
 
-def of(plan: Plan, cache_root: Path, progress: Progress) -> Job:
+def of(plan: Plan, cache_root: Path, progress: Progress) -> SaveJob:
     source = plan.source
     versions = families.RECIPE_VERSION, convert.FORMAT_VERSION
     settings = plan.preset, plan.recipe, plan.container, plan.calibration, plan.error_share
@@ -73,7 +75,7 @@ def of(plan: Plan, cache_root: Path, progress: Progress) -> Job:
             for tensor in _inputs(step, source.is_live):
                 total.update(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
                 total.update(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
-    return Job(plan, total.hexdigest(), cache_root / cache_folder.LAYOUT / cache_folder.OUTPUTS, progress)
+    return SaveJob(plan, total.hexdigest(), cache_root / cache_folder.LAYOUT / cache_folder.OUTPUTS, progress)
 
 
 def _inputs(step: Step, is_live: bool) -> Iterator[Tensor]:
@@ -84,8 +86,8 @@ def _inputs(step: Step, is_live: bool) -> Iterator[Tensor]:
         yield step.hessian.blocks
         yield step.hessian.sketch
     weight = step.weight
-    if is_live or weight.patch:
-        weights.require_unchanged((weight.stored or {}).values())
-        tensors = weight.stored.values() if weight.stored and not weight.patch else [weight.values()]
-        for tensor in tensors:
-            yield ggml.blocks(tensor) if ggml.is_ggml(tensor) else tensor
+    if not is_live and not weight.patch:
+        return
+    weights.require_unchanged(weight.stored_tensors)
+    tensors = weight.stored_tensors if weight.is_copyable else [weight.values()]
+    yield from map(sources.stored_bytes, tensors)

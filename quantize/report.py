@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 from comfy_nibble.errors import NibbleError
 from comfy_nibble.loaders.files.model_file import listed
-from comfy_nibble.quantize import plans
 from comfy_nibble.quantize.encoding import Done
-from comfy_nibble.quantize.plans import Plan, Step
+from comfy_nibble.quantize.plans import Plan
 from comfy_nibble.quantize.presets import FLOATS, GGUF
 from comfy_nibble.quantize.roles import Role
 from comfy_nibble.quantize.selection import SMALL
+from comfy_nibble.quantize.tensor_steps import Outcome, Step
 from comfy_nibble.quantize.tensor_types import bits
 from comfy_nibble.units import as_size
 
@@ -47,33 +47,37 @@ class Report:
             lines.append(f"The new types keep {min(self.share, 1):.0%} of what was baked in.")
         if self.check:
             lines.append(self.check)
-        if worst := sorted((done for done in self.done if done.error), key=lambda done: -done.error)[:_WORST]:
+        inexact = [done for done in self.done if done.error]
+        worst = sorted(inexact, key=lambda done: -done.error)[:_WORST]
+        if worst:
             lines.append("Largest relative errors (RMS):")
             lines += [f"  {done.error:7.2%}  {done.step.type:8} {done.step.weight.name!r}" for done in worst]
         return "\n".join(lines)
 
 
 def summary(plan: Plan, steps: Sequence[Step]) -> list[str]:
-    source, preset = plan.source, plan.preset
-    before, after = sum(step.weight.size for step in steps), sum(step.size for step in steps)
+    source = plan.source
+    preset = plan.preset
+    before = sum(step.weight.size for step in steps)
+    after = sum(step.size for step in steps)
     average = 8 * after / max(1, sum(step.weight.numel for step in steps))
     sizes = f"{as_size(before)} -> {as_size(after)}, {average:.2f} bits a weight"
     lines = [f"{source.name} ({source.family.name}) to {plan.label}: {sizes}"]
     titles = {
-        plans.QUANTIZED: "Quantized",
-        plans.KEPT: "Kept in high precision",
-        plans.LEFT_ALONE: f"Left alone, already as small as {preset.name} asks",
+        Outcome.QUANTIZED: "Quantized",
+        Outcome.KEPT: "Kept in high precision",
+        Outcome.LEFT_ALONE: f"Left alone, already as small as {preset.name} asks",
     }
     for outcome, title in titles.items():
-        if types := Counter(step.type for step in steps if step.outcome == outcome):
+        if types := Counter(step.type for step in steps if step.outcome is outcome):
             counts = ", ".join(f"{count} {kind}" for kind, count in types.most_common())
-            size = as_size(sum(step.size for step in steps if step.outcome == outcome))
+            size = as_size(sum(step.size for step in steps if step.outcome is outcome))
             lines.append(f"{title}: {types.total()} tensors ({counts}), {size}")
     if preset.type not in FLOATS and not plan.recipe.size and average > bits(preset.type) + _FAR_ABOVE:
         lines.append(f"That is far above {preset.name}'s {bits(preset.type):.3g} bits. {_causes(plan, steps)}")
     if plan.container == GGUF and (folded := sum(step.is_folded for step in steps)):
         lines.append(f"{folded} tensors have blocks that run across their rows, which only ComfyUI's loaders read.")
-    changed = [step for step in steps if step.outcome == plans.QUANTIZED and not step.copies]
+    changed = [step for step in steps if step.quantizes_anew]
     if again := sum(step.weight.is_quantized and bits(step.type) < 16 for step in changed):
         lines.append(f"{again} tensors were already quantized, so two errors add up. A 16-bit source gives less.")
     if any(step.type.startswith("F8") for step in changed):
@@ -96,7 +100,7 @@ def _cause(plan: Plan, step: Step) -> str:
     weight = step.weight
     if any(rule.matches(weight.name) for rule in plan.recipe.rules):
         return "the recipe's rules"
-    if step.outcome != plans.KEPT:
+    if step.outcome is not Outcome.KEPT:
         return "matrices that need a finer type, for their place or their shape"
     if weight.inner is None:
         return "the checkpoint's other models"
@@ -107,5 +111,5 @@ def _cause(plan: Plan, step: Step) -> str:
 
 def preview(plan: Plan) -> str:
     """Each tensor's type, then the summary."""
-    rows = [f"{s.weight.type:>10} -> {s.type:8} {s.size:>14,}  {s.weight.name!r}" for s in plan.steps]
+    rows = [f"{step.weight.type:>10} -> {step.type:8} {step.size:>14,}  {step.weight.name!r}" for step in plan.steps]
     return "\n".join([*rows, *summary(plan, plan.steps)])

@@ -3,7 +3,7 @@
 import enum
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 NARROW = 32  # the shortest side of a matrix worth quantizing
 _MOST_EXPERTS = 1024
@@ -43,17 +43,29 @@ def guessed(name: str, shape: Sequence[int]) -> Role:
 
 def routers(shapes: Mapping[str, Sequence[int]]) -> set[str]:
     """The matrices that have one row for each expert beside them. A rounding error there picks another expert."""
-    experts = set()  # the module that holds them, and their number
-    members: dict[tuple[str, str], int] = {}
-    for name, shape in shapes.items():
-        if _is_bank(shape):
-            experts |= {(name[: dot.end()], shape[0]) for dot in list(re.finditer(r"\.", name))[-3:]}
-        for found in re.finditer(r"([^.]+)\.(\d+)\.", name):
-            stack = name[: found.start()], found[1]
-            members[stack] = max(members.get(stack, 0), int(found[2]) + 1)
-    experts |= {(owner, count) for (owner, _), count in members.items() if owner}
+    experts = _banks(shapes) | _numbered_modules(shapes)
     matrices = {name: shape for name, shape in shapes.items() if len(shape) == 2 and shape[0] <= _MOST_EXPERTS}
     return {name for name, shape in matrices.items() if (_owner(name), shape[0]) in experts}
+
+
+def _banks(shapes: Mapping[str, Sequence[int]]) -> set[tuple[str, int]]:
+    """Each bank's number of experts, with each of the three nearest modules around it."""
+    found = set()
+    for name, shape in shapes.items():
+        if _is_bank(shape):
+            owners = [name[: dot.end()] for dot in re.finditer(r"\.", name)]
+            found |= {(owner, shape[0]) for owner in owners[-3:]}
+    return found
+
+
+def _numbered_modules(names: Iterable[str]) -> set[tuple[str, int]]:
+    """The length of each list of modules, with the module that holds it."""
+    lengths: dict[tuple[str, str], int] = {}
+    for name in names:
+        for member in re.finditer(r"([^.]+)\.(\d+)\.", name):
+            place = name[: member.start()], member[1]
+            lengths[place] = max(lengths.get(place, 0), int(member[2]) + 1)
+    return {(owner, length) for (owner, _), length in lengths.items() if owner}
 
 
 def _is_bank(shape: Sequence[int]) -> bool:

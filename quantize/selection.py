@@ -7,7 +7,7 @@ from comfy_nibble.quantize import families, roles
 from comfy_nibble.quantize.presets import FLOATS, GGUF, Preset
 from comfy_nibble.quantize.roles import Role
 from comfy_nibble.quantize.sources import Source, Weight
-from comfy_nibble.quantize.tensor_types import bits, fitting_blocks
+from comfy_nibble.quantize.tensor_types import bits, blocks_for, fitting_blocks
 
 SMALL = 1 << 14  # the fewest weights of a matrix worth quantizing
 # What a model's matrices may add to the preset's bits a weight, before we quantize those that we would rather keep.
@@ -32,9 +32,11 @@ def wanted_types(source: Source, preset: Preset) -> dict[Weight, str]:
         return dict.fromkeys(filter(is_linear, own), preset.type)
     matrices = [weight for weight in own if is_matrix(weight) and weight.numel >= SMALL]
     if preset.container != GGUF:
-        return _by_place(_body(source, list(filter(is_linear, matrices))), source, preset)
+        linears = [weight for weight in matrices if is_linear(weight)]
+        return _by_place(_body(source, linears), source, preset)
     body = _by_place(_body(source, matrices), source, preset)
-    tables = dict.fromkeys(filter(_is_token_table, own), max("Q6_K", preset.type, key=bits))
+    table_type = max("Q6_K", preset.type, key=bits)
+    tables = {weight: table_type for weight in own if _is_token_table(weight)}
     in_whole_rows = {weight: kind for weight, kind in body.items() if fitting_blocks(kind, weight.shape[-1])}
     allowed_bits = ALLOWANCE * sum(weight.numel for weight in own)
     wanted = in_whole_rows | tables
@@ -63,15 +65,18 @@ def _body(source: Source, matrices: list[Weight]) -> list[Weight]:
 
 def _by_place(body: list[Weight], source: Source, preset: Preset) -> dict[Weight, str]:
     """The preset gives some places in a block, and some families' first and last blocks, a finer type."""
-    numbered = {weight: re.match(rf"{source.family.ends}\.(\d+)", weight.inner or "") for weight in body}
-    blocks = {weight: int(found[1]) for weight, found in numbered.items() if found}
+    blocks = {}
+    for weight in body:
+        if numbered := re.match(rf"{source.family.ends}\.(\d+)", weight.inner or ""):
+            blocks[weight] = int(numbered[1])
     ends = {0, max(blocks.values(), default=0)}
     wanted = {}
     for weight in body:
         places = [place for place, pattern in families.ROLES.items() if pattern.search(weight.inner or "")]
         if blocks.get(weight) in ends:
             places.append("end")
-        wanted[weight] = max((preset.roles.get(place, preset.type) for place in places), key=bits, default=preset.type)
+        types = [preset.roles.get(place, preset.type) for place in places]
+        wanted[weight] = max(types, key=bits, default=preset.type)
     return wanted
 
 
@@ -97,5 +102,5 @@ def _extra_bits(matrices: list[Weight], wanted: dict[Weight, str], preset: Prese
 
 
 def _bits_in(kind: str | None, weight: Weight) -> float:
-    held = kind in FORMATS and (fitting_blocks(kind, weight.shape[-1]) or fitting_blocks(kind, weight.numel))
+    held = blocks_for(kind, weight.shape) if kind in FORMATS else None
     return bits(held or "F16")

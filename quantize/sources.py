@@ -3,11 +3,10 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,16 +15,19 @@ from comfy_nibble.errors import ModelFileError
 from comfy_nibble.kernels import routes
 from comfy_nibble.loaders.files import dialects, gguf_file, kinds, scales
 from comfy_nibble.loaders.files.model_file import DTYPES, ModelFile, StoredTensor
-from comfy_nibble.ops import compute, ggml, reshaping, weights
+from comfy_nibble.ops import compute, ggml, weights
 from comfy_nibble.ops.mapped import watching
 from comfy_nibble.quantize import families, native, presets, roles
 from comfy_nibble.quantize.families import Family
+from comfy_nibble.quantize.native import NO_HOST, HostFormats, NativeLayer
+from comfy_nibble.quantize.progress_bar import Progress
 from comfy_nibble.quantize.roles import Role
 
 TYPE_OF = {dtype: name for name, dtype in DTYPES.items()}
 SLAB = 1 << 23  # weights taken at a time
 
 _TEXT = (kinds.TEXT_ENCODER, kinds.VISION_TOWER, kinds.CLIP_VISION)
+_OLD_FLAG = "scaled_fp8"  # the tensor that marked a model as scaled, before `comfy_quant`
 _LARGE_ENCODER = re.compile(r"text_encoders\.(?!clip_)(\w+)\.transformer\.(.+)")
 # These describe the source's bytes or their arrangement, and would be false of ours.
 _STALE = (
@@ -65,12 +67,27 @@ class Weight:
     def is_real(self) -> bool:
         return self.type not in DTYPES or DTYPES[self.type].is_floating_point
 
+    @property
+    def is_copyable(self) -> bool:
+        """Whether its stored tensors are all that there is to it."""
+        return self.stored is not None and self.patch is None
+
+    @property
+    def stored_tensors(self) -> list[Tensor]:
+        return list(self.stored.values()) if self.stored else []
+
+    def named(self, name: str) -> "Weight":
+        """As one of the model's own tensors, under a name without a prefix."""
+        return replace(self, name=name, inner=name)
+
     def unpatched(self) -> Tensor:
         return weights.decoded(self.read(), torch.float32)
 
     def values(self) -> Tensor:
         """A plain or a GGML tensor."""
-        return self.read() if self.patch is None else self.patch(self.unpatched().clone())
+        if self.patch is None:
+            return self.read()
+        return self.patch(self.unpatched().clone())
 
 
 @dataclass(frozen=True)
@@ -86,12 +103,26 @@ class Source:
     is_live: bool = False  # a model in memory: `file` is only where it came from
     error_share: float = 1.0  # see `Plan.error_share`
     check_output: Callable[[Path], str | None] | None = None  # needs ComfyUI: see `built_model.examined`
+    host_formats: HostFormats = field(default_factory=dict)  # beside ours, the formats that it can be written in
+
+    @property
+    def strings(self) -> dict[str, str]:
+        """The metadata that ComfyUI sees."""
+        return {key: value for key, value in self.metadata.items() if isinstance(value, str)}
+
+    @property
+    def may_be_diffusion(self) -> bool:
+        return self.kind in (kinds.DIFFUSION_MODEL, kinds.CHECKPOINT, kinds.UNKNOWN)
+
+    def with_note(self, note: str) -> "Source":
+        return replace(self, notes=(*self.notes, note))
 
     def require_unchanged(self) -> None:
-        for part in self.file.parts if self.file else ():
-            part.require_unchanged()
+        if self.file:
+            for part in self.file.parts:
+                part.require_unchanged()
 
-    def report(self, progress: Callable[[int, int], object], done: int, total: int) -> None:
+    def report(self, progress: Progress, done: int, total: int) -> None:
         """A pause in reading the source, at which it may be written to."""
         with watching.paused():
             progress(done, total)
@@ -109,8 +140,9 @@ def slabs(tensor: Tensor, size: int = SLAB) -> Iterator[Tensor]:
         for blocks in packed.blocks.reshape(-1, packed.format.bytes_for(columns)).split(rows):
             yield routes.decode(packed._replace(blocks=blocks), torch.float32)
     else:
-        for part in reshaping.dense(tensor).reshape(-1, columns).split(rows):
-            yield part.float() if part.dtype.is_floating_point and part.itemsize == 1 else part
+        for part in weights.decoded(tensor).reshape(-1, columns).split(rows):
+            is_fp8 = part.dtype.is_floating_point and part.itemsize == 1
+            yield part.float() if is_fp8 else part
 
 
 def peak(tensor: Tensor) -> float:
@@ -119,37 +151,63 @@ def peak(tensor: Tensor) -> float:
     return math.nan if any(map(math.isnan, bounds)) else max(bounds, default=0.0)
 
 
-def of_tensor(name: str, tensor: Any) -> Weight:
+def shapes_of(found: Iterable[Weight]) -> dict[str, tuple[int, ...]]:
+    """Of the model's own tensors, by their names without a prefix."""
+    return {weight.inner: weight.shape for weight in found if weight.inner}
+
+
+def stored_bytes(tensor: Tensor) -> Tensor:
+    """A GGML tensor's blocks, or a plain tensor itself."""
+    return ggml.blocks(tensor) if ggml.is_ggml(tensor) else tensor
+
+
+def of_tensor(name: str, tensor: Tensor) -> Weight:
     """From a plain or a GGML tensor."""
-    kind, size = TYPE_OF[tensor.dtype], tensor.numel() * tensor.dtype.itemsize
-    if ggml.is_ggml(tensor):
-        kind, size = ggml.packed(tensor).format.name, ggml.blocks(tensor).numel()
-    return Weight(name, tuple(tensor.shape), kind, size, lambda: tensor, {"": tensor})
+    kind = ggml.packed(tensor).format.name if ggml.is_ggml(tensor) else TYPE_OF[tensor.dtype]
+    return Weight(name, tuple(tensor.shape), kind, stored_bytes(tensor).nbytes, lambda: tensor, {"": tensor})
 
 
-def of_layer(name: str, layer: native.Layer, shape: tuple[int, ...] | None = None) -> Weight:
+def of_layer(name: str, layer: NativeLayer, host_formats: HostFormats, shape: tuple[int, ...] | None = None) -> Weight:
     """From a layer in one of ComfyUI's formats."""
     kind = native.type_of(scales.marker_in(layer["comfy_quant"]))
-    shape, size = shape or native.shape_of(kind, layer), sum(part.nbytes for part in layer.values())
-    return Weight(name, shape, kind, size, partial(native.decode, name, layer, shape), layer)
+    shape = shape or native.shape_of(kind, layer)
+    size = sum(part.nbytes for part in layer.values())
+    return Weight(name, shape, kind, size, partial(native.decode, name, layer, shape, host_formats), layer)
 
 
-def of_file(file: ModelFile) -> Source:
+def of_file(file: ModelFile, host_formats: HostFormats = NO_HOST) -> Source:
+    """`host_formats` are needed to read or write a format that is newer than this pack."""
     kind = kinds.kind_of(file)
     if kind in (kinds.LORA, kinds.VAE):
         raise ModelFileError(file.path, f"is a {kind.name}, which has nothing to quantize. {kind.advice}")
     model = file.tensors if kind in _TEXT else dialects.diffusion_tensors(file)
-    family = families.family_of(model or [""], families.TEXT if kind in _TEXT else families.DIFFUSION)
     scales.scaled_layers(file, model)  # refuses another library's layers, which show only among their siblings
+
+    found = []
+    for weight in _component(file, model, host_formats):
+        found.append(replace(weight, name=model[weight.name].name, inner=weight.name))
     inside = {tensor.name for tensor in model.values()}
     others = {name: tensor for name, tensor in file.tensors.items() if name not in inside}
-    found = [replace(w, name=model[w.name].name, inner=w.name) for w in _component(file, model)]
-    is_xl = families.T5_WIDTH in model and model[families.T5_WIDTH].shape[:1] != (10240,)
-    if is_xl or kind is kinds.CONTROLNET or kind.is_for_comfyuis_loader:
-        family = replace(family, scaled=False)
-    found = with_routers([*found, *_component(file, others)])
-    share = compute.share_in(file.metadata)
-    return Source(file.path.absolute().name, found, family, kind, file, metadata_of(file), error_share=share)
+    found += _component(file, others, host_formats)
+
+    return Source(
+        name=file.path.absolute().name,
+        weights=with_routers(found),
+        family=_family_of(model, kind),
+        kind=kind,
+        file=file,
+        metadata=metadata_of(file),
+        error_share=compute.share_in(file.metadata),
+        host_formats=host_formats,
+    )
+
+
+def _family_of(model: dict[str, StoredTensor], kind: kinds.Kind) -> Family:
+    family = families.family_of(model or [""], families.TEXT if kind in _TEXT else families.DIFFUSION)
+    is_t5_xl = families.T5_WIDTH in model and model[families.T5_WIDTH].shape[:1] != (10240,)
+    if is_t5_xl or kind is kinds.CONTROLNET or kind.is_for_comfyuis_loader:
+        return replace(family, scaled=False)
+    return family
 
 
 def with_routers(found: list[Weight]) -> list[Weight]:
@@ -159,7 +217,8 @@ def with_routers(found: list[Weight]) -> list[Weight]:
 
 def models_in(source: Source) -> list[Source]:
     """The source without a checkpoint's large text encoders, and each of those as a source of its own."""
-    rest, encoders = [], defaultdict(list)
+    rest = []
+    encoders = defaultdict(list)
     for weight in source.weights:
         if source.kind is kinds.CHECKPOINT and (match := _LARGE_ENCODER.fullmatch(weight.name)):
             encoders[match[1]].append(replace(weight, inner=match[2]))
@@ -178,42 +237,58 @@ def metadata_of(file: ModelFile) -> dict[str, str | bytes]:
     return {key: value for key, value in found.items() if not key.startswith(_STALE)}
 
 
-def _component(file: ModelFile, tensors: dict[str, StoredTensor]) -> Iterator[Weight]:
+def _component(file: ModelFile, tensors: dict[str, StoredTensor], host_formats: HostFormats) -> Iterator[Weight]:
+    """A layer with scales is one weight, whatever number of tensors it has."""
     declared = scales.markers(file, tensors)
-    flags = {name.removesuffix("scaled_fp8"): t for name, t in tensors.items() if name.split(".")[-1] == "scaled_fp8"}
-    layers: dict[str, dict[str, StoredTensor]] = {}
-    for layer in (name.removesuffix(".weight") for name in tensors if name.endswith(".weight")):
-        names = [f"{layer}.{leaf}" for leaf in ("weight", *scales.COMPANIONS, *scales.RESPELLED)]
-        parts = {name: tensors[name] for name in names if name in tensors}
-        if layer in declared or any(_is_scale(name) for name in parts):
-            flag = next((flag for start, flag in flags.items() if layer.startswith(start)), None)
-            layers[layer] = parts | ({"scaled_fp8": flag} if flag else {})
-    taken = {tensor.name for parts in (flags, *layers.values()) for tensor in parts.values()}
-    rest = scales.read(file, {name: tensor for name, tensor in tensors.items() if tensor.name not in taken})
+    flags = {name.removesuffix(_OLD_FLAG): tensor for name, tensor in tensors.items() if _leaf(name) == _OLD_FLAG}
+    scaled: dict[str, dict[str, StoredTensor]] = {}  # by the weight's name, all the layer's tensors
     for name in tensors:
+        if not name.endswith(".weight"):
+            continue
         layer = name.removesuffix(".weight")
-        if name in rest:
-            yield of_tensor(name, rest[name])
-        elif layer in layers and layer != name:
-            yield _scaled(file, layer, layers[layer], layer in declared)
+        spellings = [f"{layer}.{leaf}" for leaf in ("weight", *scales.COMPANIONS, *scales.RESPELLED)]
+        parts = {spelling: tensors[spelling] for spelling in spellings if spelling in tensors}
+        if layer in declared or any(map(_is_scale, parts)):
+            flag = next((flag for prefix, flag in flags.items() if layer.startswith(prefix)), None)
+            scaled[name] = parts | {_OLD_FLAG: flag} if flag else parts
+
+    taken = {tensor.name for parts in (flags, *scaled.values()) for tensor in parts.values()}
+    plain = scales.read(file, {name: tensor for name, tensor in tensors.items() if tensor.name not in taken})
+    for name in tensors:
+        if name in plain:
+            yield of_tensor(name, plain[name])
+        elif name in scaled:
+            yield _scaled(file, name, scaled[name], name.removesuffix(".weight") in declared, host_formats)
+
+
+def _leaf(name: str) -> str:
+    return name.rpartition(".")[2]
 
 
 def _is_scale(name: str) -> bool:
-    leaf = name.rpartition(".")[2]
-    return scales.RESPELLED.get(leaf, leaf) == "weight_scale"
+    return scales.RESPELLED.get(_leaf(name), _leaf(name)) == "weight_scale"
 
 
-def _scaled(file: ModelFile, layer: str, parts: dict[str, StoredTensor], declared: bool) -> Weight:
-    def settled() -> native.Layer:
-        return {name.rpartition(".")[2]: tensor for name, tensor in scales.read(file, parts).items()}
+def _scaled(
+    file: ModelFile, name: str, parts: dict[str, StoredTensor], is_declared: bool, host_formats: HostFormats
+) -> Weight:
+    codes = parts[name]
+
+    def read_layer() -> NativeLayer:
+        return {_leaf(key): tensor for key, tensor in scales.read(file, parts).items()}
 
     def values() -> Tensor:
-        found = settled()
-        return native.decode(name, found, codes.shape) if "comfy_quant" in found else found["weight"]
+        layer = read_layer()
+        if "comfy_quant" in layer:
+            return native.decode(name, layer, codes.shape, host_formats)
+        return layer["weight"]
 
-    name = f"{layer}.weight"
-    codes, one_scale = parts[name], any(_is_scale(key) and part.numel == 1 for key, part in parts.items())
     # Reading any other layer multiplies its scales in, which must wait until its turn.
-    if codes.dtype and codes.dtype.itemsize == 1 and (declared or one_scale) and "comfy_quant" in (found := settled()):
-        return of_layer(name, found)
-    return Weight(name, codes.shape, f"scaled {codes.type}", sum(part.size for part in parts.values()), values)
+    has_bytes = codes.dtype is not None and codes.dtype.itemsize == 1
+    has_one_scale = any(_is_scale(key) and part.numel == 1 for key, part in parts.items())
+    if has_bytes and (is_declared or has_one_scale):
+        layer = read_layer()
+        if "comfy_quant" in layer:
+            return of_layer(name, layer, host_formats)
+    size = sum(part.size for part in parts.values())
+    return Weight(name, codes.shape, f"scaled {codes.type}", size, values)

@@ -1,5 +1,7 @@
 """The types that a tensor can be written in: their sizes, and where they fit. Needs no ComfyUI."""
 
+import math
+
 from comfy_nibble.kernels.formats import FORMATS
 from comfy_nibble.loaders.files.model_file import DTYPES
 from comfy_nibble.quantize import native
@@ -14,7 +16,9 @@ _SHORTER = {"Q2_K": "Q4_0", "Q3_K": "Q4_0", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_
 def bits(kind: str) -> float:
     if kind in FORMATS:
         return 8 * FORMATS[kind].block_bytes / FORMATS[kind].block_weights
-    return 8 * DTYPES[kind].itemsize if kind in DTYPES else native.bits(kind)
+    if kind in DTYPES:
+        return 8 * DTYPES[kind].itemsize
+    return native.bits(kind)
 
 
 def is_blocks(kind: str) -> bool:
@@ -32,3 +36,8 @@ def fitting_blocks(kind: str, length: int) -> str | None:
     """The GGML type `kind`, or the nearest one, of whose blocks `length` is a whole number."""
     choices = (kind, _SHORTER.get(kind, kind))
     return next((name for name in choices if length % FORMATS[name].block_weights == 0), None)
+
+
+def blocks_for(kind: str, shape: tuple[int, ...]) -> str | None:
+    """The nearest GGML type whose blocks fit a tensor's rows, or else one whose blocks can run across them."""
+    return fitting_blocks(kind, shape[-1]) or fitting_blocks(kind, math.prod(shape))

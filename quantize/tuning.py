@@ -9,14 +9,15 @@ import torch
 from comfy_nibble.errors import NibbleError
 from comfy_nibble.kernels.encode.search import EFFORTS
 from comfy_nibble.ops.mapped import watching
-from comfy_nibble.quantize import convert, plans, presets, size_search, tensor_types
+from comfy_nibble.quantize import convert, plans, presets, size_search, tensor_types, writers
 from comfy_nibble.quantize.calibration import matching
-from comfy_nibble.quantize.calibration.sums import Calibration, Layer
-from comfy_nibble.quantize.encoding import Progress
-from comfy_nibble.quantize.plans import Plan, Step
+from comfy_nibble.quantize.calibration.sums import Calibration, LayerSums
+from comfy_nibble.quantize.plans import Plan
 from comfy_nibble.quantize.presets import GGUF, Preset
+from comfy_nibble.quantize.progress_bar import Progress, unwatched
 from comfy_nibble.quantize.recipes import Recipe
 from comfy_nibble.quantize.sources import Source, Weight
+from comfy_nibble.quantize.tensor_steps import Step
 
 
 def preset_for(preset: Preset, recipe: Recipe | None) -> Preset:
@@ -35,7 +36,7 @@ def make(
     recipe: Recipe | None = None,
     container: str | None = None,
     calibration: Calibration | None = None,
-    progress: Progress = lambda *_: None,
+    progress: Progress = unwatched,
     device: torch.device | None = None,
 ) -> Plan:
     """`plans.make`, and then what the calibration and the recipe's size add. Error feedback runs on `device`."""
@@ -58,35 +59,45 @@ def make(
     return _noted(replace(plan, steps=steps), note)
 
 
-def _calibrated(step: Step, layer: Layer) -> Step:
+def _calibrated(step: Step, layer: LayerSums) -> Step:
     """Error feedback goes along a row, so it needs whole blocks in it."""
     return replace(step, importance=layer.importance, hessian=None if step.is_folded else layer.hessian)
 
 
 def _noted(plan: Plan, note: str) -> Plan:
-    return replace(plan, source=replace(plan.source, notes=(*plan.source.notes, note)))
+    return replace(plan, source=plan.source.with_note(note))
 
 
-def _sized(plan: Plan, layers: dict[Weight, Layer], progress: Progress) -> Plan:
-    target, choices = plan.recipe.size, plans.alternatives(plan, size_search.TYPES)
+def _sized(plan: Plan, layers: dict[Weight, LayerSums], progress: Progress) -> Plan:
+    target = plan.recipe.size
+    choices = plans.alternatives(plan, size_search.TYPES)
     header = convert.header_size(plan) + convert.NOTES_ROOM
     fixed = header + sum(_room(step) for step in plan.steps if step.weight not in choices)
-    _require_room(plan, fixed + sum(min(map(_room, steps)) for steps in choices.values()))
+    sizes = {weight: [_room(step) for step in steps] for weight, steps in choices.items()}
+    _require_room(plan, fixed + sum(map(min, sizes.values())))
+
     with watching.in_use():
         errors = size_search.predicted_errors(choices, layers, partial(plan.source.report, progress))
-    frontier = size_search.Frontier([list(zip(map(_room, choices[w]), errors[w], strict=True)) for w in choices], fixed)
+    options = [list(zip(sizes[weight], errors[weight], strict=True)) for weight in choices]
+    frontier = size_search.Frontier(options, fixed)
     _require_room(plan, int(frontier.sizes[0]))
     chosen = {weight: choices[weight][pick] for weight, pick in zip(choices, frontier.within(target), strict=True)}
     plan = replace(plan, steps=[chosen.get(step.weight, step) for step in plan.steps])
-    # `general.file_type` has no value for a free mix, so it names the plain preset that is nearest in size.
-    bits = sum(8 * step.size for step in chosen.values()) / max(1, sum(weight.numel for weight in chosen))
-    plain = [preset for preset in presets.presets().values() if preset.file_type]
-    nearest = min(plain, key=lambda preset: abs(tensor_types.bits(preset.type) - bits))
-    plan = replace(plan, preset=replace(plan.preset, file_type=nearest.file_type))
-    measured = any(layer.sensitivity is not None for layer in layers.values())
+    plan = replace(plan, preset=replace(plan.preset, file_type=_nearest_file_type(list(chosen.values()))))
+
+    effect = "measured" if any(layer.sensitivity is not None for layer in layers.values()) else "estimated"
     size = file_size(plan)
-    note = f"Size: {size:,} of {target:,} bytes, with types chosen by {'measured' if measured else 'estimated'} effect."
-    return _noted(plan, note + " A larger file, up to the target, would be no better." * (size < 0.99 * target))
+    note = f"Size: {size:,} of {target:,} bytes, with types chosen by {effect} effect."
+    if size < 0.99 * target:
+        note += " A larger file, up to the target, would be no better."
+    return _noted(plan, note)
+
+
+def _nearest_file_type(steps: list[Step]) -> int | None:
+    """`general.file_type` has no value for a free mix, so it names the plain preset that is nearest in size."""
+    bits = sum(8 * step.size for step in steps) / max(1, sum(step.weight.numel for step in steps))
+    plain = [preset for preset in presets.presets().values() if preset.file_type]
+    return min(plain, key=lambda preset: abs(tensor_types.bits(preset.type) - bits)).file_type
 
 
 def file_size(plan: Plan) -> int:
@@ -95,16 +106,18 @@ def file_size(plan: Plan) -> int:
 
 
 def _room(step: Step) -> int:
-    return step.size + -step.size % 32
+    return step.size + -step.size % writers.GGUFWriter.alignment
 
 
 def _require_room(plan: Plan, smallest: int) -> None:
-    if plan.recipe.size < smallest:
-        unit = 10 ** (len(str(smallest)) - 3)
-        enough = math.ceil((smallest + 64) / unit) * unit  # the header holds the target's name, so it can grow
-        raise NibbleError(
-            f"{plan.source.name} cannot be made as small as {plan.preset.name}. "
-            f"The smallest possible size is {enough / 1e9:.9f}".rstrip("0").rstrip(".")
-            + f" GB ({enough:,} bytes)."
-            + (" Raise the target, or remove rules." if plan.recipe.rules else " Raise the target.")
-        )
+    if plan.recipe.size >= smallest:
+        return
+    third_digit = 10 ** (len(str(smallest)) - 3)
+    # The header holds the target's name, so it can grow.
+    enough = math.ceil((smallest + 64) / third_digit) * third_digit
+    gigabytes = f"{enough / 1e9:.9f}".rstrip("0").rstrip(".")
+    advice = "Raise the target, or remove rules." if plan.recipe.rules else "Raise the target."
+    raise NibbleError(
+        f"{plan.source.name} cannot be made as small as {plan.preset.name}. "
+        f"The smallest possible size is {gigabytes} GB ({enough:,} bytes). {advice}"
+    )

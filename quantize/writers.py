@@ -16,16 +16,23 @@ from comfy_nibble.kernels.formats import FORMATS
 from comfy_nibble.loaders.files import gguf_file
 from comfy_nibble.loaders.files.model_file import DTYPES
 from comfy_nibble.ops.layout import storage_shape
-from comfy_nibble.quantize.encoding import Piece
+from comfy_nibble.quantize.encoding import OutputTensor
 from comfy_nibble.quantize.plans import Plan
 
 Metadata = dict[str, str | bytes]  # bytes: a GGUF value with its type
 
-_QUEUED, _SYNC_EVERY = 4, 1 << 26
+_QUEUED = 4  # chunks that may wait to be written
+_SYNC_EVERY = 1 << 26
+_GGUF_VERSION = 3
+# GGUF's types of metadata.
+_UINT32 = 4
+_INT32 = 5
+_STRING = 8
+_ARRAY = 9
 _TYPE_IDS = {name: number for number, name in gguf_file.TYPE_NAMES.items()}
 
 
-class Entry(NamedTuple):
+class HeaderEntry(NamedTuple):
     name: str
     type: str
     shape: tuple[int, ...]
@@ -33,8 +40,10 @@ class Entry(NamedTuple):
     size: int
 
 
-def _data(piece: Piece) -> Iterator[memoryview]:
-    return (chunk.contiguous().reshape(-1).view(torch.uint8).numpy().data for chunk in piece.chunks if chunk.numel())
+def _data(tensor: OutputTensor) -> Iterator[memoryview]:
+    for chunk in tensor.chunks:
+        if chunk.numel():
+            yield chunk.contiguous().reshape(-1).view(torch.uint8).numpy().data
 
 
 class Writer(ExitStack):
@@ -42,11 +51,15 @@ class Writer(ExitStack):
 
     def __init__(self, file: BinaryIO, plan: Plan, metadata: Metadata) -> None:
         super().__init__()
-        self.file, self.start, self.end = file, self.room(plan, metadata), 0
-        self.entries: list[Entry] = []
-        self._writing, self._syncing = (self.enter_context(ThreadPoolExecutor(1)) for _ in range(2))
+        self.file = file
+        self.start = self.room(plan, metadata)  # of the tensors' data
+        self.end = 0  # counted from `start`
+        self.entries: list[HeaderEntry] = []
+        self._writing = self.enter_context(ThreadPoolExecutor(1))
+        self._syncing = self.enter_context(ThreadPoolExecutor(1))
         self._writes: deque[Future[None]] = deque()
-        self._synced, self._sync = 0, self._syncing.submit(lambda: None)
+        self._synced = 0
+        self._sync = self._syncing.submit(lambda: None)
 
     def room(self, plan: Plan, metadata: Metadata) -> int:
         raise NotImplementedError
@@ -54,24 +67,26 @@ class Writer(ExitStack):
     def header(self, metadata: Metadata) -> bytes:
         raise NotImplementedError
 
-    def add(self, pieces: Iterator[Piece]) -> None:
+    def add(self, tensors: Iterator[OutputTensor]) -> None:
         """All of them, or none if making one raises."""
-        end, count = self.end, len(self.entries)
+        end = self.end
+        count = len(self.entries)
         try:
-            for piece in pieces:
-                self._add(piece)
+            for tensor in tensors:
+                self._add(tensor)
         except BaseException:
-            self.end, self.entries = end, self.entries[:count]
+            self.end = end
+            del self.entries[count:]
             raise
 
-    def _add(self, piece: Piece) -> None:
-        self._enter(piece, _data(piece))
+    def _add(self, tensor: OutputTensor) -> None:
+        self._enter(tensor, _data(tensor))
 
-    def _enter(self, piece: Piece, chunks: Iterable[memoryview | bytes]) -> None:
+    def _enter(self, tensor: OutputTensor, chunks: Iterable[memoryview | bytes]) -> None:
         offset = self.end
         for chunk in chunks:
             self._append(chunk)
-        self.entries.append(Entry(piece.name, piece.type, piece.shape, offset, self.end - offset))
+        self.entries.append(HeaderEntry(tensor.name, tensor.type, tensor.shape, offset, self.end - offset))
 
     def _append(self, data: memoryview | bytes) -> None:
         self._writes.append(self._writing.submit(self._write, self.start + self.end, data))
@@ -80,7 +95,8 @@ class Writer(ExitStack):
             self._writes.popleft().result()
         if self.end > self._synced + _SYNC_EVERY and self._sync.done():
             self._sync.result()
-            self._synced, self._sync = self.end, self._syncing.submit(os.fsync, self.file.fileno())
+            self._synced = self.end
+            self._sync = self._syncing.submit(os.fsync, self.file.fileno())
 
     def _write(self, at: int, data: memoryview | bytes) -> None:
         self.file.seek(at)
@@ -101,12 +117,16 @@ def _text(text: str) -> bytes:
     return struct.pack("<Q", len(data)) + data
 
 
+def _string(text: str) -> bytes:
+    return struct.pack("<I", _STRING) + _text(text)
+
+
 def uint32(number: int) -> bytes:
-    return struct.pack("<II", 4, number)
+    return struct.pack("<II", _UINT32, number)
 
 
 def _int32s(numbers: tuple[int, ...]) -> bytes:
-    return struct.pack(f"<IIQ{len(numbers)}i", 9, 5, len(numbers), *numbers)
+    return struct.pack(f"<IIQ{len(numbers)}i", _ARRAY, _INT32, len(numbers), *numbers)
 
 
 class GGUFWriter(Writer):
@@ -118,28 +138,32 @@ class GGUFWriter(Writer):
 
     @classmethod
     def room(cls, plan: Plan, metadata: Metadata) -> int:
-        blank = [Entry(step.weight.name, "F32", step.weight.shape or (1,), 0, 0) for step in plan.steps]
+        blank = [HeaderEntry(step.weight.name, "F32", step.weight.shape or (1,), 0, 0) for step in plan.steps]
         return len(cls._header(plan, metadata, blank))
 
     def header(self, metadata: Metadata) -> bytes:
         return self._header(self._plan, metadata, self.entries)
 
     @classmethod
-    def _header(cls, plan: Plan, metadata: Metadata, entries: list[Entry]) -> bytes:
+    def _header(cls, plan: Plan, metadata: Metadata, entries: list[HeaderEntry]) -> bytes:
         folded = {step.weight.name: step for step in plan.steps if step.is_folded}
-        metadata = metadata | {gguf_file.ORIGINAL_SHAPE + name: _int32s(s.weight.shape) for name, s in folded.items()}
-        parts = [gguf_file.MAGIC, struct.pack("<IQQ", 3, len(entries), len(metadata))]
+        true_shapes = {gguf_file.ORIGINAL_SHAPE + name: _int32s(step.weight.shape) for name, step in folded.items()}
+        metadata = metadata | true_shapes
+        parts = [gguf_file.MAGIC, struct.pack("<IQQ", _GGUF_VERSION, len(entries), len(metadata))]
         for key, value in metadata.items():
-            parts += _text(key), value if isinstance(value, bytes) else struct.pack("<I", 8) + _text(value)
+            parts.append(_text(key))
+            parts.append(value if isinstance(value, bytes) else _string(value))
         for name, kind, shape, offset, _ in entries:
             if name in folded:
                 shape = storage_shape(FORMATS[folded[name].type], shape)
-            parts += _text(name), struct.pack(f"<I{len(shape)}QIQ", len(shape), *shape[::-1], _TYPE_IDS[kind], offset)
+            parts.append(_text(name))
+            parts.append(struct.pack(f"<I{len(shape)}Q", len(shape), *reversed(shape)))
+            parts.append(struct.pack("<IQ", _TYPE_IDS[kind], offset))
         header = b"".join(parts)
         return header + bytes(-len(header) % cls.alignment)
 
-    def _add(self, piece: Piece) -> None:
-        super()._add(piece._replace(shape=piece.shape or (1,)))  # ComfyUI-GGUF fails on a tensor without dimensions
+    def _add(self, tensor: OutputTensor) -> None:
+        super()._add(tensor._replace(shape=tensor.shape or (1,)))  # ComfyUI-GGUF fails on a tensor without dimensions
         if padding := -self.end % self.alignment:
             self._append(bytes(padding))
 
@@ -152,7 +176,7 @@ class SafetensorsWriter(Writer):
     def __init__(self, file: BinaryIO, plan: Plan, metadata: Metadata) -> None:
         super().__init__(file, plan, metadata)
         # As bytes: with a small tensor kept for each layer, glibc cannot use that layer's freed memory again.
-        self._odd: list[tuple[Piece, bytes]] = []
+        self._odd: list[tuple[OutputTensor, bytes]] = []
 
     def room(self, plan: Plan, metadata: Metadata) -> int:
         size = len(self._json(metadata, []))
@@ -164,7 +188,7 @@ class SafetensorsWriter(Writer):
     def header(self, metadata: Metadata) -> bytes:
         return struct.pack("<Q", self.start - 8) + self._json(metadata, self.entries).ljust(self.start - 8)
 
-    def _json(self, metadata: Metadata, entries: list[Entry]) -> bytes:
+    def _json(self, metadata: Metadata, entries: list[HeaderEntry]) -> bytes:
         table = {
             name: {"dtype": kind, "shape": shape, "data_offsets": (offset, offset + size)}
             for name, kind, shape, offset, size in entries
@@ -173,13 +197,13 @@ class SafetensorsWriter(Writer):
         text = json.dumps({"__metadata__": strings, **table}, separators=(",", ":"), ensure_ascii=False)
         return text.encode(errors="replace")
 
-    def _add(self, piece: Piece) -> None:
-        if math.prod(piece.shape) * DTYPES[piece.type].itemsize % self.alignment:
-            self._odd.append((piece._replace(chunks=()), b"".join(_data(piece))))
+    def _add(self, tensor: OutputTensor) -> None:
+        if math.prod(tensor.shape) * DTYPES[tensor.type].itemsize % self.alignment:
+            self._odd.append((tensor._replace(chunks=()), b"".join(_data(tensor))))
         else:
-            super()._add(piece)
+            super()._add(tensor)
 
     def finish(self, metadata: Metadata) -> None:
-        for piece, data in sorted(self._odd, key=lambda odd: -DTYPES[odd[0].type].itemsize):
-            self._enter(piece, [data])
+        for tensor, data in sorted(self._odd, key=lambda odd: -DTYPES[odd[0].type].itemsize):
+            self._enter(tensor, [data])
         super().finish(metadata)

@@ -39,7 +39,8 @@ def random_weight(fmt: Format, outputs: int, columns: int, device: torch.device)
 
 def compare(weight: Packed, tokens: int, dtype: torch.dtype, rounds: int = 5) -> dict[str, Result]:
     device = weight.blocks.device
-    x, dense = noise(tokens, weight.shape[1], seed=2).to(device, dtype), routes.decode(weight, dtype)
+    x = noise(tokens, weight.shape[1], seed=2).to(device, dtype)
+    dense = routes.decode(weight, dtype)
     runs: dict[str, Callable[[], Tensor]] = {
         "dense": lambda: F.linear(x, dense),
         PEER: lambda: F.linear(x, peer.decode(weight, dtype)),
@@ -48,8 +49,10 @@ def compare(weight: Packed, tokens: int, dtype: torch.dtype, rounds: int = 5) ->
     }
     expected = F.linear(x[:64].float(), routes.decode(weight, torch.float32))
     errors = {name: float((run()[:64] - expected).norm() / expected.norm()) for name, run in runs.items()}
-    times, results = meters.seconds(runs, device, rounds), {}
+    times = meters.seconds(runs, device, rounds)
+    results = {}
     for name, run in runs.items():
         scratch = meters.peak_bytes(run, device) - tokens * len(dense) * dtype.itemsize
-        results[name] = Result(times[name], (dense if name == "dense" else weight.blocks).nbytes, scratch, errors[name])
+        held = dense if name == "dense" else weight.blocks
+        results[name] = Result(times[name], held.nbytes, scratch, errors[name])
     return results

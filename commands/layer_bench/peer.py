@@ -3,21 +3,20 @@
 import importlib.util
 from collections.abc import Callable
 from functools import cache, partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from comfy_nibble.kernels import portable
-from comfy_nibble.kernels.formats import Packed
+from comfy_nibble.kernels.formats import Format, Packed
 from comfy_nibble.kernels.meters import seconds
 
 Decoder = Callable[[Packed, torch.dtype], Tensor]
-_fastest: dict[Any, Decoder] = {}
+_fastest: dict[tuple[Format, torch.dtype, torch.device], Decoder] = {}
 
 
 @cache
-def ported_decoders() -> dict[str, Any]:
+def ported_decoders() -> dict[str, Callable[..., Tensor]]:
     """ComfyUI-GGUF's decoders by type, as diffusers ships them. Empty without diffusers."""
     if importlib.util.find_spec("diffusers") is None:
         return {}
@@ -29,22 +28,15 @@ def ported_decoders() -> dict[str, Any]:
 def ported(weight: Packed, dtype: torch.dtype, in_float16: bool) -> Tensor:
     fmt = weight.format
     blocks = weight.blocks.view(-1, fmt.block_bytes)
-    values: Tensor = ported_decoders()[fmt.name](
-        blocks, fmt.block_weights, fmt.block_bytes, None if in_float16 else dtype
-    )
+    working_dtype = None if in_float16 else dtype
+    values = ported_decoders()[fmt.name](blocks, fmt.block_weights, fmt.block_bytes, working_dtype)
     return values.view(weight.shape).to(dtype)
-
-
-def portable_decode(weight: Packed, dtype: torch.dtype) -> Tensor:
-    out = weight.blocks.new_empty(weight.shape, dtype=dtype)
-    portable.decode_into(weight, out)
-    return out
 
 
 def decode(weight: Packed, dtype: torch.dtype) -> Tensor:
     """With the faster of the peer's two `dequant_dtype` settings; without the peer, by our portable decoder."""
     if weight.format.name not in ported_decoders():
-        return portable_decode(weight, dtype)
+        return portable.decoded(weight, dtype)
     key = (weight.format, dtype, weight.blocks.device)
     if key not in _fastest:
         settings = {"default": partial(ported, in_float16=True), "target": partial(ported, in_float16=False)}

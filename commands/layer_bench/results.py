@@ -31,38 +31,36 @@ def _weights(file: ModelFile | None, device: torch.device) -> Iterator[tuple[str
         return
     kinds = collections.defaultdict(list)
     for tensor in file.tensors.values():
-        if (
-            tensor.format
-            and tensor.size
-            and len(tensor.shape) == 2
-            and tensor.shape[1] % tensor.format.block_weights == 0
-        ):
+        is_matrix = tensor.size > 0 and len(tensor.shape) == 2
+        if is_matrix and tensor.format and tensor.shape[1] % tensor.format.block_weights == 0:
             kinds[tensor.format, tensor.shape].append(tensor)
     if not kinds:
         raise ModelFileError(file.path, "has no matrix of a type that we multiply. Choose a GGUF model.")
-    for fmt, shape in sorted(kinds, key=lambda kind: -sum(t.numel for t in kinds[kind]))[:LAYERS_OF_A_FILE]:
+    commonest = sorted(kinds, key=lambda kind: -sum(tensor.numel for tensor in kinds[kind]))
+    for fmt, shape in commonest[:LAYERS_OF_A_FILE]:
         tensor = kinds[fmt, shape][0]
         yield tensor.name, Packed(fmt, tensor.raw().view(shape[0], -1).to(device, copy=True))
 
 
+def _row(name: str, weight: Packed, tokens: int, dtype: torch.dtype) -> dict[str, object]:
+    has_ported_decoder = weight.format.name in peer.ported_decoders()
+    results = contestants.compare(weight, tokens, dtype, rounds=4)
+    return {
+        "layer": name,
+        "type": weight.format.name,
+        "shape": weight.shape,
+        "tokens": tokens,
+        "peer": "ComfyUI-GGUF's decoder" if has_ported_decoder else "our portable decoder",
+        "routes": {route: dataclasses.asdict(result) for route, result in results.items()},
+    }
+
+
 def measure(file: ModelFile | None, device: torch.device, dtype: torch.dtype, tokens: Sequence[int]) -> dict[str, Any]:
     meters.warm_heap()
-    rows = [
-        {
-            "layer": name,
-            "type": weight.format.name,
-            "shape": weight.shape,
-            "tokens": count,
-            "peer": "ComfyUI-GGUF's decoder"
-            if weight.format.name in peer.ported_decoders()
-            else "our portable decoder",
-            "routes": {
-                route: dataclasses.asdict(r) for route, r in contestants.compare(weight, count, dtype, 4).items()
-            },
-        }
-        for name, weight in _weights(file, device)
-        for count in tqdm(tokens, weight.format.name, leave=False, disable=None)
-    ]
+    rows = []
+    for name, weight in _weights(file, device):
+        for count in tqdm(tokens, weight.format.name, leave=False, disable=None):
+            rows.append(_row(name, weight, count, dtype))
     has_fast = routes.backend(device).has_fast(device, dtype)
     return {
         "device": meters.describe(device),
@@ -78,10 +76,11 @@ def as_text(report: dict[str, Any]) -> str:
         outputs, columns = row["shape"]
         lines += ["", f"{row['layer']!a}: {row['type']} {outputs} x {columns}, tokens: {row['tokens']}"]
         lines.append(f"  {'':20}{'ms':>10}{'speed':>9}{'weight MiB':>12}{'scratch MiB':>13}{'error':>10}")
-        for route, r in row["routes"].items():
-            speed = row["routes"]["dense"]["seconds"] / r["seconds"]
-            memory = f"{r['weight_bytes'] / 2**20:12.1f}{r['scratch_bytes'] / 2**20:13.1f}"
-            lines.append(f"  {route:20}{r['seconds'] * 1e3:10.3f}{speed:8.2f}x{memory}{r['error']:10.1e}")
+        for route, result in row["routes"].items():
+            speed = row["routes"]["dense"]["seconds"] / result["seconds"]
+            time = f"{result['seconds'] * 1e3:10.3f}{speed:8.2f}x"
+            memory = f"{result['weight_bytes'] / 2**20:12.1f}{result['scratch_bytes'] / 2**20:13.1f}"
+            lines.append(f"  {route:20}{time}{memory}{result['error']:10.1e}")
     peers = " and ".join(sorted({row["peer"] for row in report["layers"]}))
     lines += ["", "Speed is against dense. Error is relative RMS, against the decoded weight in float32."]
     lines.append(f"{contestants.PEER} used {peers}. ComfyUI-GGUF's comes with the diffusers package.")

@@ -1,5 +1,6 @@
 """A file's sizes by layer as a bar chart, coloured by type."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping
 from itertools import cycle
@@ -9,8 +10,12 @@ from PIL import Image, ImageDraw
 from comfy_nibble.nodes.charts.line_chart import COLOURS, INK, font
 from comfy_nibble.units import as_size
 
-_WIDTH, _MARGIN, _ROW = 960, 14, 24
-_LEFT, _RIGHT = 400, 860  # of the bars
+_WIDTH = 960
+_MARGIN = 14
+_ROW = 24
+_LEFT = 400  # of the bars
+_RIGHT = 860
+_LEGEND_COLUMNS = 4
 _MOST_ROWS = 20
 _MORE_COLOURS = "#777777", "#f0e442", "#000000", "#882255"
 
@@ -18,13 +23,15 @@ _MORE_COLOURS = "#777777", "#f0e442", "#000000", "#882255"
 def by_layer(title: str, layers: Mapping[str, Counter[str]]) -> Image.Image:
     """`layers` holds each layer's bytes by type. The largest are drawn, and the rest share a bar."""
     rows = sorted(layers.items(), key=lambda row: -row[1].total())
-    if len(rest := rows[_MOST_ROWS - 1 :]) > 1:
-        rows[_MOST_ROWS - 1 :] = [(f"{len(rest):,} smaller ones", sum((sizes for _, sizes in rest), Counter()))]
+    if len(rows) > _MOST_ROWS:
+        rest = [sizes for _, sizes in rows[_MOST_ROWS - 1 :]]
+        rows[_MOST_ROWS - 1 :] = [(f"{len(rest):,} smaller ones", sum(rest, Counter()))]
     types: Counter[str] = sum(layers.values(), Counter())
     colours = dict(zip((name for name, _ in types.most_common()), cycle(COLOURS + _MORE_COLOURS)))
-    top = 56 + _ROW * -(-len(colours) // 4)
+    top = 56 + _ROW * math.ceil(len(colours) / _LEGEND_COLUMNS)
     picture = Image.new("RGB", (_WIDTH, top + _ROW * len(rows) + _MARGIN), "white")
-    draw, small = ImageDraw.Draw(picture), font(16)
+    draw = ImageDraw.Draw(picture)
+    small = font(16)
 
     def write(x: float, y: float, text: str, anchor: str = "lm", room: int = _WIDTH - 2 * _MARGIN) -> None:
         text = " ".join(text[-200:].split())
@@ -34,14 +41,19 @@ def by_layer(title: str, layers: Mapping[str, Counter[str]]) -> Image.Image:
 
     write(_MARGIN, 22, title)
     for number, (name, colour) in enumerate(colours.items()):
-        x, y = _MARGIN + number % 4 * 232, 52 + number // 4 * _ROW
+        row, column = divmod(number, _LEGEND_COLUMNS)
+        x = _MARGIN + column * 232
+        y = 52 + row * _ROW
         draw.rectangle((x, y - 7, x + 14, y + 7), colour)
         write(x + 22, y, f"{name}  {as_size(types[name])}", room=205)
     scale = (_RIGHT - _LEFT) / max(1, *(sizes.total() for _, sizes in rows))
     for number, (name, sizes) in enumerate(rows):
-        left, y = float(_LEFT), top + number * _ROW + _ROW // 2
+        left = float(_LEFT)
+        y = top + number * _ROW + _ROW // 2
         write(_LEFT - 8, y, name, "rm", _LEFT - 8 - _MARGIN)
         for kind in filter(sizes.get, colours):
-            draw.rectangle((left, y - 8, left := left + sizes[kind] * scale, y + 8), colours[kind])
+            right = left + sizes[kind] * scale
+            draw.rectangle((left, y - 8, right, y + 8), colours[kind])
+            left = right
         write(left + 8, y, as_size(sizes.total()))
     return picture

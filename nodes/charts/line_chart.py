@@ -10,12 +10,18 @@ from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
 COLOURS = "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"  # told apart with any colour vision
-INK, GRID = "#222222", "#e2e2e2"
+INK = "#222222"
+GRID = "#e2e2e2"
 
 Point = tuple[float, float]
 _SCALE = 2  # drawn larger and reduced, for smooth lines
-_WIDTH, _HEIGHT = 720, 480
-_LEFT, _TOP, _RIGHT, _BOTTOM = 70, 76, 696, 424
+_WIDTH = 720
+_HEIGHT = 480
+# The edges of the plot.
+_LEFT = 70
+_TOP = 76
+_RIGHT = 696
+_BOTTOM = 424
 
 
 def font(size: int) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
@@ -27,18 +33,22 @@ def as_image(picture: Image.Image) -> Tensor:
     return torch.from_numpy(np.array(picture.convert("RGB")))[None] / 255
 
 
-def _ticks(low: float, high: float, log: bool, finest: float = 0) -> list[float]:
+def _log_ticks(low: float, high: float) -> list[float]:
     """Round numbers, from at most `low` to at least `high`."""
-    if log:
-        ticks = [
-            k * 10.0**e for e in range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 2) for k in (1, 2, 5)
-        ]
-        first = max(i for i, tick in enumerate(ticks) if tick <= low * 1.001)
-        return ticks[first : next(i for i, tick in enumerate(ticks) if i > first and tick >= high) + 1]
-    rough = max((high - low or 1) / 8, finest)
-    step = next(s for k in (1, 2, 5, 10) if (s := k * 10.0 ** math.floor(math.log10(rough))) >= rough)
+    exponents = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 2)
+    ticks = [digit * 10.0**exponent for exponent in exponents for digit in (1, 2, 5)]
+    first = max(index for index, tick in enumerate(ticks) if tick <= low * 1.001)
+    last = next(index for index, tick in enumerate(ticks) if index > first and tick >= high)
+    return ticks[first : last + 1]
+
+
+def _even_ticks(low: float, high: float, finest: float = 0) -> list[float]:
+    rough_step = max((high - low or 1) / 8, finest)
+    decade = 10.0 ** math.floor(math.log10(rough_step))
+    step = next(digit * decade for digit in (1, 2, 5, 10) if digit * decade >= rough_step)
     first = math.floor(low / step)
-    return [k * step for k in range(first, max(math.ceil(high / step), first + 1) + 1)]
+    last = max(math.ceil(high / step), first + 1)
+    return [count * step for count in range(first, last + 1)]
 
 
 def lines(
@@ -50,23 +60,28 @@ def lines(
     notes: Mapping[Point, str] | None = None,
 ) -> Image.Image:
     """`notes` are written beside their points. A point that the axis cannot show is left out."""
-    shown = {name: [(x, y) for x, y in line if (0 if log_y else -1) < y < math.inf] for name, line in series.items()}
-    xs, ys = zip(*([point for line in shown.values() for point in line] or [(1, 1)]), strict=True)
-    across = _ticks(min(xs), max(xs), False, all(isinstance(x, int) for x in xs))
-    up, height = _ticks(min(ys) if log_y else 0, max(ys), log_y), math.log if log_y else float
+    floor = 0 if log_y else -1
+    shown = {name: [(x, y) for x, y in line if floor < y < math.inf] for name, line in series.items()}
+    all_points = [point for line in shown.values() for point in line] or [(1, 1)]
+    xs, ys = zip(*all_points, strict=True)
+    across = _even_ticks(min(xs), max(xs), finest=1 if all(isinstance(x, int) for x in xs) else 0)
+    up = _log_ticks(min(ys), max(ys)) if log_y else _even_ticks(0, max(ys))
+    height = math.log if log_y else float
     picture = Image.new("RGB", (_WIDTH * _SCALE, _HEIGHT * _SCALE), "white")
     draw = ImageDraw.Draw(picture)
 
     def place(x: float, y: float) -> Point:
         rise = (height(y) - height(up[0])) / (height(up[-1]) - height(up[0]))
-        return _LEFT + (_RIGHT - _LEFT) * (x - across[0]) / (across[-1] - across[0]), _BOTTOM - (_BOTTOM - _TOP) * rise
+        run = (x - across[0]) / (across[-1] - across[0])
+        return _LEFT + (_RIGHT - _LEFT) * run, _BOTTOM - (_BOTTOM - _TOP) * rise
 
     def write(x: float, y: float, text: str, anchor: str, size: int = 13, colour: str = INK) -> float:
         draw.text((x * _SCALE, y * _SCALE), text, colour, font(size * _SCALE), anchor)
         return draw.textlength(text, font(size * _SCALE)) / _SCALE
 
     def stroke(points: Sequence[Point], colour: str, width: int) -> None:
-        draw.line([(x * _SCALE, y * _SCALE) for x, y in points], colour, width * _SCALE, "curve")
+        if len(points) > 1:  # Pillow fails on a curve through no points
+            draw.line([(x * _SCALE, y * _SCALE) for x, y in points], colour, width * _SCALE, "curve")
 
     for tick in across:
         stroke([place(tick, up[0]), place(tick, up[-1])], GRID, 1)
@@ -79,11 +94,13 @@ def lines(
     write((_LEFT + _RIGHT) / 2, _HEIGHT - 10, x_label, "md")
     legend = 12.0
     for (name, line), colour in zip(shown.items(), cycle(COLOURS)):
-        stroke(points := [place(*point) for point in line], colour, 2)
+        points = [place(*point) for point in line]
+        stroke(points, colour, 2)
         for x, y in points:
             draw.ellipse([(x - 3) * _SCALE, (y - 3) * _SCALE, (x + 3) * _SCALE, (y + 3) * _SCALE], colour)
         stroke([(legend, 40), (legend + 16, 40)], colour, 3)
         legend += 36 + write(legend + 20, 40, name, "lm")
     for point, note in (notes or {}).items():
-        write(place(*point)[0] + 4, place(*point)[1] - 4, note, "ld", 11)
+        x, y = place(*point)
+        write(x + 4, y - 4, note, "ld", 11)
     return picture.reduce(_SCALE)

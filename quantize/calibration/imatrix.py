@@ -1,7 +1,9 @@
-"""Calibration files: llama.cpp's imatrix GGUF with more tensors, and the older `.dat`. See docs/calibration.md."""
+"""Calibration files: llama.cpp's imatrix GGUF with more tensors, and the older `.dat`.
+
+docs/reference/stored-formats.md describes both.
+"""
 
 import json
-import struct
 from collections import defaultdict
 from pathlib import Path
 
@@ -12,16 +14,19 @@ from comfy_nibble.errors import ModelFileError
 from comfy_nibble.kernels.encode.hessian import BLOCK, RANK
 from comfy_nibble.loaders.files import gguf_file, model_file
 from comfy_nibble.quantize import publishing
-from comfy_nibble.quantize.calibration.sums import LARGE, Calibration, Layer, Sums
+from comfy_nibble.quantize.calibration.sums import LARGE, Calibration, LayerSums, Sums
 
 VERSION = 1
-_VERSION_KEY, _SAME_KEY = "nibble.calibration.version", "nibble.calibration.same_inputs"
+_VERSION_KEY = "nibble.calibration.version"
+_SAME_KEY = "nibble.calibration.same_inputs"
 _LEAVES = *LARGE, "signature", "noise", "effect", "in_sum2", "counts"
 _AGAIN = "Calibrate the model again, or download the file again."
 
 
 def save(calibration: Calibration, target: Path) -> None:
-    owners, same, tensors = dict[int, str](), {}, {}
+    owners: dict[int, str] = {}  # the first layer to hold each of the shared tensors
+    same = {}
+    tensors = {}
     for name, layer in calibration.layers.items():
         owner = owners.setdefault(id(layer.sums["sketch"]), name) if layer.hessian else name
         if owner != name:
@@ -29,9 +34,8 @@ def save(calibration: Calibration, target: Path) -> None:
         for leaf in _LEAVES:
             if leaf in layer.sums and (owner == name or leaf not in LARGE):
                 tensors[f"{name}.{leaf}"] = layer.sums[leaf].contiguous().numpy()
-    with publishing.publishing(
-        target, sum(tensor.nbytes + 1024 for tensor in tensors.values()), overwrite=False
-    ) as file:
+    size = sum(tensor.nbytes + 1024 for tensor in tensors.values())
+    with publishing.publishing(target, size, overwrite=False) as file:
         writer = gguf.GGUFWriter(file.name, "imatrix")
         writer.add_type("imatrix")
         writer.add_array("imatrix.datasets", ["ComfyUI-Nibble"])
@@ -59,14 +63,15 @@ def load(path: Path) -> Calibration:
             raise ModelFileError(path, f"is damaged: the entry for {name!r} {fault}. {_AGAIN}")
         if "sketch" in totals and not totals["counts"]:  # we save no layer that saw nothing
             raise model_file.incomplete(path, "it ends in zeros")
-    layers = {name: Layer(totals) for name, totals in found.items() if totals["counts"] > 0}
+    layers = {name: LayerSums(totals) for name, totals in found.items() if totals["counts"] > 0}
     if not layers:
         raise ModelFileError(path, f"has no statistics for any layer. {_AGAIN}")
     return Calibration(path.name, layers, runs)
 
 
 def _from_gguf(part: model_file.MappedFile) -> tuple[dict[str, Sums], int]:
-    file, path = gguf_file.read(part), part.path
+    file = gguf_file.read(part)
+    path = part.path
     if file.metadata.get("general.type") != "imatrix":
         raise _not_one(path)
     if (version := file.metadata.get(_VERSION_KEY, VERSION)) != VERSION:
@@ -82,9 +87,10 @@ def _from_gguf(part: model_file.MappedFile) -> tuple[dict[str, Sums], int]:
             found[name] |= {leaf: found[owner][leaf] for leaf in LARGE}
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise ModelFileError(path, f"is damaged: it refers to layers that it lacks. {_AGAIN}") from error
-    runs = file.metadata.get("imatrix.chunk_count")
+    runs = file.metadata.get("imatrix.chunk_count", 1)
     one_matrix = {name: totals for name, totals in found.items() if len(totals.get("counts", ())) <= 1}  # not experts
-    return one_matrix, runs if type(runs) is int and 0 < runs < 1 << 31 else 1
+    is_a_count = type(runs) is int and 0 < runs < 1 << 31
+    return one_matrix, runs if is_a_count else 1
 
 
 def _from_dat(part: model_file.MappedFile) -> dict[str, Sums]:
@@ -99,13 +105,15 @@ def _from_dat(part: model_file.MappedFile) -> dict[str, Sums]:
         return part.data[at - size : at]
 
     def number(most: int = 1 << 31) -> int:
-        if not 0 <= (value := int(struct.unpack("<i", take(4))[0])) <= most:
+        value = int.from_bytes(take(4), "little", signed=True)
+        if not 0 <= value <= most:
             raise _not_one(part.path)
         return value
 
     found = {}
     for _ in range(number(model_file.MAX_ENTRIES)):
-        name, calls = take(number(model_file.MAX_NAME_BYTES)).decode(errors="replace"), number()
+        name = take(number(model_file.MAX_NAME_BYTES)).decode(errors="replace")
+        calls = number()
         values = torch.frombuffer(bytearray(take(4 * number(1 << 26))), dtype=torch.float32)
         found[name] = {"in_sum2": values, "counts": torch.tensor([float(calls or 1)])}
     return found

@@ -3,7 +3,7 @@
 import re
 import statistics
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import NamedTuple
 
 import torch
@@ -13,12 +13,14 @@ from comfy_nibble.errors import NibbleError
 from comfy_nibble.loaders.text import names as llama_cpp
 from comfy_nibble.quantize import families, selection, sources
 from comfy_nibble.quantize.calibration import sums
-from comfy_nibble.quantize.calibration.sums import Calibration, Layer
+from comfy_nibble.quantize.calibration.sums import Calibration, LayerSums
 from comfy_nibble.quantize.sources import Source, Weight
 
 _SPELLINGS: list[llama_cpp.Names] = [{}, llama_cpp.T5, llama_cpp.UNGATED_T5, llama_cpp.LLAMA, llama_cpp.GEMMA]
 _COMPARED = 15  # layers whose signatures are compared
-_ALIKE, _SAME = 0.5, 0.8  # cosines. Unrelated weights give 0 +- 0.13, and Q2_K of the same weights 0.95.
+# Cosines of signatures. Unrelated weights give 0 +- 0.13, and Q2_K of the same weights 0.95.
+_ALIKE = 0.5
+_SAME = 0.8
 
 
 class _Matrix(NamedTuple):
@@ -26,7 +28,7 @@ class _Matrix(NamedTuple):
     signature: Callable[[], Tensor | None]
 
 
-def for_source(calibration: Calibration, source: Source) -> dict[Weight, Layer]:
+def for_source(calibration: Calibration, source: Source) -> dict[Weight, LayerSums]:
     def matrix(weight: Weight) -> _Matrix:
         return _Matrix(weight.shape[1], lambda: sums.signature(next(sources.slabs(weight.values(), 0))))
 
@@ -44,7 +46,8 @@ def added(earlier: Calibration, later: Calibration, title: str, widths: Mapping[
     """Under the later one's names. `widths` are those of all the model's layers, whether they ran or not."""
     model = {name: _Matrix(layer.columns, layer.signature) for name, layer in later.layers.items()}
     model |= {name: _Matrix(width, lambda: None) for name, width in (widths or {}).items() if name not in model}
-    pairs, layers = _pairs(earlier, model, title), dict(later.layers)
+    pairs = _pairs(earlier, model, title)
+    layers = dict(later.layers)
     for name, theirs in pairs.items():
         layers[name] = earlier.layers[theirs] + layers[name] if name in layers else earlier.layers[theirs]
     if all(name == theirs for name, theirs in pairs.items()):  # and the layers that only the earlier prompts used
@@ -72,9 +75,10 @@ def _paired(ours: dict[str, str], theirs: dict[str, str]) -> tuple[dict[str, str
     return {given: theirs[prefix + name] for name, given in ours.items() if prefix + name in theirs}, prefix
 
 
-def _renamed(model: Mapping[str, _Matrix], layers: dict[str, Layer], taken: set[str]) -> dict[str, str]:
+def _renamed(model: Mapping[str, _Matrix], layers: dict[str, LayerSums], taken: set[str]) -> dict[str, str]:
     """ComfyUI renames some families' layers when it loads them. Their weights tell which is which."""
-    free, pairs = {name: layer for name, layer in layers.items() if name not in taken and "signature" in layer.sums}, {}
+    free = {name: layer for name, layer in layers.items() if name not in taken and "signature" in layer.sums}
+    pairs = {}
     for name, matrix in model.items():
         alike = [other for other, layer in free.items() if layer.columns == matrix.columns]
         if alike and (own := matrix.signature()) is not None:
@@ -92,6 +96,10 @@ def _kind(name: str) -> str:
     return re.sub(r"\.\d+(?=\.)", "", name)
 
 
+def _count_in_blocks(names: Iterable[str]) -> int:
+    return sum(1 for name in names if families.IN_A_BLOCK.search(name))
+
+
 def _pairs(calibration: Calibration, model: Mapping[str, _Matrix], title: str) -> dict[str, str]:
     """The model's name for a layer -> the calibration's."""
 
@@ -104,24 +112,24 @@ def _pairs(calibration: Calibration, model: Mapping[str, _Matrix], title: str) -
     tries = (_paired(_respelled(model, spelling), _respelled(layers, spelling)) for spelling in _SPELLINGS)
     pairs, prefix = max(tries, key=lambda found: len(found[0]))
     pairs |= _renamed({name: model[name] for name in model if name not in pairs}, layers, set(pairs.values()))
-    ours = sum(bool(families.IN_A_BLOCK.search(name)) for name in model)
-    theirs = sum(name.startswith(prefix) and bool(families.IN_A_BLOCK.search(name)) for name in layers)
-    common = sum(bool(families.IN_A_BLOCK.search(name)) for name in pairs)
+    ours = _count_in_blocks(model)
+    theirs = _count_in_blocks(name for name in layers if name.startswith(prefix))
+    common = _count_in_blocks(pairs)
     signed = [(name, found) for name, other in pairs.items() if (found := layers[other].signature()) is not None]
     # Prompts can leave a good part of a model idle, such as its vision tower or its control blocks. Where signatures
     # tell models apart it may be most of it, such as LTX-2's sound, so only the kinds of layer that ran are counted.
     ran = {_kind(name) for name in (pairs if signed else model)}
-    expected = sum(bool(families.IN_A_BLOCK.search(name)) for name in model if _kind(name) in ran)
+    expected = _count_in_blocks(name for name in model if _kind(name) in ran)
     if not pairs or common < 0.4 * expected or common < 0.75 * theirs:
         raise refusal(f"its blocks have {theirs} layers, the model's have {ours}, and {common} are the same")
     for name, other in pairs.items():
         if layers[other].columns != model[name].columns:
             raise refusal(f"{name!r} has {model[name].columns} inputs, not {layers[other].columns}")
-    cosines = [
-        _cosine(own, other)
-        for name, other in signed[:: len(signed) // _COMPARED + 1]
-        if (own := model[name].signature()) is not None and own.any()
-    ]
+    cosines = []
+    for name, recorded in signed[:: len(signed) // _COMPARED + 1]:
+        own = model[name].signature()
+        if own is not None and own.any():
+            cosines.append(_cosine(own, recorded))
     if cosines and statistics.median(cosines) < _ALIKE:
         raise refusal("the layers have the same shapes, but unrelated weights")
     return pairs

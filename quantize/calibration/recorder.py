@@ -7,7 +7,6 @@ can each run a recorder, and add their sums at the end.
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack, nullcontext
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,7 +21,7 @@ _LOUDNESS = 0.25  # well above bfloat16's rounding, and still in the range where
 _PHASE = 0.8  # radians. With more, neighbouring tokens' noise is less alike than their real errors are
 
 
-def linear_layers(model: torch.nn.Module) -> dict[str, Any]:
+def linear_layers(model: torch.nn.Module) -> dict[str, torch.nn.Module]:
     """By their weight's name. ComfyUI's and other packs' Linear layers need not be torch's."""
     return {
         f"{name}.weight": layer
@@ -53,7 +52,7 @@ class Recorder(ExitStack):
         _add_to(self._sums.setdefault(name, {}), {leaf: term.cpu() for leaf, term in terms.items()})
 
     @torch.compiler.disable
-    def _see(self, name: str, layer: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor | None:
+    def _see(self, name: str, layer: torch.nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor | None:
         if len(inputs) != 1 or not output.numel() or (self._probed and name not in self._probed):
             return None
         x = inputs[0].detach()
@@ -61,7 +60,8 @@ class Recorder(ExitStack):
             if name not in self._row_norms:
                 self._meet(name, layer, x)
             if self._probed:
-                output, widest = output.contiguous(), max(x.shape[-1], output.shape[-1])
+                output = output.contiguous()
+                widest = max(x.shape[-1], output.shape[-1])
                 for tokens, results in zip(_slabs(x, widest), _slabs(output.detach(), widest), strict=True):
                     results += self._noise(name, tokens.float())  # in place: one output of a video takes gigabytes
                 return output
@@ -72,7 +72,7 @@ class Recorder(ExitStack):
             self._add(name, counts=torch.tensor([float(x.numel() // x.shape[-1])]), **totals)
         return None
 
-    def _meet(self, name: str, layer: Any, x: Tensor) -> None:
+    def _meet(self, name: str, layer: torch.nn.Module, x: Tensor) -> None:
         """Learns about the weight by running the layer, which works however the weight is stored and wherever it is."""
         width = x.shape[-1]
         tests = torch.cat((torch.zeros(width), hessian.signs(_TEST_INPUTS * width))).view(1, -1, width)
@@ -87,9 +87,11 @@ class Recorder(ExitStack):
         size = tokens.abs().mean(1, keepdim=True) * _LOUDNESS  # not the RMS: feedback spares the outlying channels
         loudness = size.square().nan_to_num(0, 0).sum()  # an earlier layer's noise can overflow float16
         self._add(name, noise=torch.tensor([float(loudness), len(tokens)]))
-        folded = hessian.folded(tokens, rank := min(hessian.RANK, tokens.shape[1]))
+        rank = min(hessian.RANK, tokens.shape[1])
+        folded = hessian.folded(tokens, rank)
         # By the median: a few huge channels must not silence the waves of all the others.
-        phases = (folded / folded.abs().sort().values[:, rank // 2, None]).nan_to_num().clamp(-8, 8) * _PHASE
+        medians = folded.abs().sort().values[:, rank // 2, None]
+        phases = (folded / medians).nan_to_num().clamp(-8, 8) * _PHASE
         rows = torch.arange(len(norms), device=tokens.device)
         waves: Tensor = torch.nn.functional.normalize(phases.sin()[:, rows % rank]).mul_(size * len(norms) ** 0.5)
         return waves.mul_(norms * hessian.signs(len(norms)).to(norms))

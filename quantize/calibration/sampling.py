@@ -1,36 +1,37 @@
 """Calibrates a MODEL by sampling with it."""
 
 from collections.abc import Callable
-from typing import Any
 
 from torch import Tensor
 
 from comfy_nibble.errors import NibbleError
+from comfy_nibble.ops.host.types import ModelPatcher
 from comfy_nibble.quantize.calibration import matching
 from comfy_nibble.quantize.calibration.probes import Prober
 from comfy_nibble.quantize.calibration.recorder import Recorder, linear_layers
-from comfy_nibble.quantize.calibration.runs import Predict, Run
+from comfy_nibble.quantize.calibration.runs import Predict, SamplerRun
 from comfy_nibble.quantize.calibration.sums import Calibration
-from comfy_nibble.quantize.encoding import Progress
-
-__all__ = ["RECORDER", "Run", "calibrate"]
+from comfy_nibble.quantize.progress_bar import Progress, unwatched
 
 RECORDER = "nibble_recorder"  # a MODEL's attachment that stands in for Recorder
 _PROBED = 1 / 6, 1 / 2, 5 / 6  # of the way through the schedule
 
 
 def calibrate(
-    patcher: Any, run: Run, earlier: Calibration | None = None, progress: Progress = lambda *_: None
+    patcher: ModelPatcher, run: SamplerRun, earlier: Calibration | None = None, progress: Progress = unwatched
 ) -> Calibration:
     """The result includes `earlier`, which does not change."""
-    model, places = patcher.model.diffusion_model, list(_PROBED)
+    model = patcher.model.diffusion_model
+    places = list(_PROBED)
     if earlier and any(layer.sensitivity is not None for layer in earlier.layers.values()):
         places = [places[earlier.runs % len(places)]]  # probes take most of the time, and vary little with the prompt
-    probed, done = {int(place * run.steps) for place in places}, 0
+    probed = {int(place * run.steps) for place in places}
+    done = 0
 
     def counted(denoised: Tensor) -> Tensor:
         nonlocal done
-        progress(done := done + 1, run.steps + len(probed) * len(prober.groups))
+        done += 1
+        progress(done, run.steps + len(probed) * len(prober.groups))
         return denoised
 
     def around(step: int, x: Tensor, sigma: Tensor, own: Callable[[], Tensor], predict: Predict) -> None:
@@ -42,7 +43,8 @@ def calibrate(
     widths = {name: layer.in_features for name, layer in linear_layers(model).items()}
     if earlier:  # now, not after the whole run
         matching.require_same_layers(earlier, widths, title)
-    with (patcher.get_attachment(RECORDER) or Recorder)(model) as recording:
+    make_recorder = patcher.get_attachment(RECORDER) or Recorder
+    with make_recorder(model) as recording:
         prober = Prober(model, recording)
         run.sample(patcher, around)
         found = Calibration(type(patcher.model).__name__, prober.layers())

@@ -7,13 +7,13 @@ from torch import Tensor
 
 from comfy_nibble.kernels.encode.hessian import Hessian, signs, uncorrelated
 
-Sums = dict[str, Tensor]  # float32, by the names that docs/calibration.md explains
+Sums = dict[str, Tensor]  # float32, by the names that docs/reference/stored-formats.md explains
 LARGE = "blocks", "sketch"
 SIGNED_ROWS = 64
 
 
 @dataclass(frozen=True)
-class Layer:
+class LayerSums:
     sums: Sums
 
     @property
@@ -35,27 +35,31 @@ class Layer:
         """The output's relative squared error, for an error in each row of that row's squared norm."""
         if "effect" not in self.sums or "noise" not in self.sums:
             return None
-        (effect, probes), (noise, tokens) = self.sums["effect"].tolist(), self.sums["noise"].tolist()
+        effect, probes = self.sums["effect"].tolist()
+        noise, tokens = self.sums["noise"].tolist()
         return effect * tokens / (probes * noise) if probes * noise else None
 
     def signature(self) -> Tensor | None:
         return self.sums.get("signature")
 
-    def __add__(self, other: "Layer") -> "Layer":
-        ours, theirs = self._completed(), other._completed()
-        return Layer(ours | theirs | {leaf: ours[leaf] + theirs[leaf] for leaf in ours.keys() & theirs.keys()})
+    def __add__(self, other: "LayerSums") -> "LayerSums":
+        ours = self._completed()
+        theirs = other._completed()
+        totals = {leaf: ours[leaf] + theirs[leaf] for leaf in ours.keys() & theirs.keys()}
+        return LayerSums(ours | theirs | totals)
 
     def _completed(self) -> Sums:
         """An imatrix does not say how the inputs vary together."""
-        return (
-            self.sums if self.hessian else self.sums | dict(zip(LARGE, uncorrelated(self.sums["in_sum2"]), strict=True))
-        )
+        if self.hessian:
+            return self.sums
+        blocks, sketch = uncorrelated(self.sums["in_sum2"])
+        return self.sums | {"blocks": blocks, "sketch": sketch}
 
 
 @dataclass(frozen=True)
 class Calibration:
     name: str
-    layers: dict[str, Layer]  # by the weight's name
+    layers: dict[str, LayerSums]  # by the weight's name
     runs: int = 1
 
 
@@ -64,7 +68,7 @@ def signature(rows: Tensor) -> Tensor:
     return rows[:SIGNED_ROWS].float() @ signs(rows.shape[1])
 
 
-def shared(layers: dict[str, Layer]) -> dict[str, Layer]:
+def shared(layers: dict[str, LayerSums]) -> dict[str, LayerSums]:
     """Layers that saw the same inputs, such as q, k and v, hold the same large tensors."""
     firsts: dict[bytes, Sums] = {}
     result = {}
@@ -72,5 +76,5 @@ def shared(layers: dict[str, Layer]) -> dict[str, Layer]:
         first = firsts.setdefault(layer.sums["in_sum2"].numpy().tobytes(), layer.sums)
         large = {leaf: first[leaf] for leaf in LARGE if leaf in first and leaf in layer.sums}
         same = all(torch.equal(tensor, layer.sums[leaf]) for leaf, tensor in large.items())
-        result[name] = Layer(layer.sums | large) if same else layer
+        result[name] = LayerSums(layer.sums | large) if same else layer
     return result

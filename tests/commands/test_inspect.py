@@ -62,9 +62,11 @@ def test_it_runs_where_there_is_no_comfyui_and_no_unicode(tmp_path):
     env = os.environ | {"PYTHONIOENCODING": "cp1252"}  # a pipe on Windows
     done = subprocess.run(command, capture_output=True, encoding="utf-8", cwd=tmp_path, env=env, timeout=300)
     assert done.returncode == 0, done.stderr
-    assert "NibbleLoadTextEncoder, from models/text_encoders" in done.stdout and "Someone" in done.stdout
+    assert "NibbleLoadTextEncoder, from models/text_encoders" in done.stdout
+    assert "Someone" in done.stdout
     assert path.name in done.stdout
-    assert "\x1b" not in done.stdout and "\nKind  fake" not in done.stdout
+    assert "\x1b" not in done.stdout
+    assert "\nKind  fake" not in done.stdout
 
 
 @pytest.mark.parametrize(
@@ -79,14 +81,16 @@ def test_it_runs_where_there_is_no_comfyui_and_no_unicode(tmp_path):
 )
 def test_problems_set_the_exit_status(good, tmp_path, inspect, kind, flags, status, words):
     found, out, error = inspect(bad_files.write(kind, good, tmp_path), *flags)
-    assert found == status and words in (error if status else out)
+    assert found == status
+    assert words in (error if status else out)
 
 
 def test_verify_finds_a_hole_that_opening_does_not(good, tmp_path, inspect):
     (path := tmp_path / "a.gguf").write_bytes(bad_files.zeroed(0.41, 0.422)(good))
     assert inspect(path)[0] == 0
     status, _, error = inspect(path, "--verify")
-    assert status == 1 and "only zeros" in error
+    assert status == 1
+    assert "only zeros" in error
 
 
 @pytest.mark.parametrize("name", [name for name, fmt in FORMATS.items() if fmt.type_id is not None])

@@ -59,7 +59,8 @@ def test_a_run_has_all_that_comfyui_starts_with(tmp_path):
     assert sorted(done.stdout.splitlines()) == sorted([str(image), "False", "5"])
     assert recognise(image) == "sailboat"
     assert preview.exists()
-    assert r"[WARNING] a title \x1b]0;from a file\x07" in done.stderr and "\x1b" not in done.stderr
+    assert r"[WARNING] a title \x1b]0;from a file\x07" in done.stderr
+    assert "\x1b" not in done.stderr
 
 
 BLANK = {"class_type": "EmptyImage", "inputs": {"width": 8, "height": 8, "batch_size": 1, "color": 0}}
@@ -84,7 +85,8 @@ def test_a_workflow_that_cannot_run_gets_a_message(tmp_path, content, more_nodes
 
     assert (done.returncode, done.stdout) == (1, "")
     assert message in done.stderr
-    assert "Traceback" not in done.stderr and "\x1b" not in done.stderr
+    assert "Traceback" not in done.stderr
+    assert "\x1b" not in done.stderr
 
 
 @pytest.mark.parametrize(
@@ -103,7 +105,8 @@ def test_a_workflow_that_cannot_run_gets_a_message(tmp_path, content, more_nodes
 def test_a_bad_workflow_file_is_named(tmp_path, capsys, text, message):
     assert cli.main(["run", str(write(tmp_path / "bad.json", text))]) == 1
     error = capsys.readouterr().err
-    assert "bad.json" in error and message in error
+    assert "bad.json" in error
+    assert message in error
 
 
 @pytest.mark.parametrize(

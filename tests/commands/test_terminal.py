@@ -21,7 +21,8 @@ def test_a_control_character_in_a_name_is_shown_and_not_obeyed(tmp_path, capsys,
     for arguments in (["inspect", source], ["quantize", source, "--to", "F16"], ["run", source]):
         cli.main(list(map(str, arguments)))
         shown = "".join(capsys.readouterr())
-        assert f"é{CODES[code]}a" in shown and f"é{code}" not in shown
+        assert f"é{CODES[code]}a" in shown
+        assert f"é{code}" not in shown
     with pytest.raises(SystemExit):
         cli.main(["cache", "list", source.name])
     assert f"é{CODES[code]}a" in capsys.readouterr().err

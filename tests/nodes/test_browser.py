@@ -206,7 +206,8 @@ def test_old_loaders_keep_their_files_links_and_groups(page):
     assert [slot["name"] for slot in saved["nodes"][1]["inputs"] if slot["link"]] == ["name1"]
     bottoms, tops = [n["pos"][1] + n["size"][1] for n in saved["nodes"]], [n["pos"][1] for n in saved["nodes"]]
     _, group_top, _, group_height = saved["groups"][0]["bounding"]
-    assert bottoms[0] < group_top < tops[1] and bottoms[1] < tops[2] < group_top + group_height
+    assert bottoms[0] < group_top < tops[1]
+    assert bottoms[1] < tops[2] < group_top + group_height
 
 
 def test_a_loader_in_a_subgraph_keeps_its_promoted_file(page):

@@ -19,9 +19,9 @@ from comfy_nibble.loaders.model import load_model
 from comfy_nibble.nodes import calibrate, comparison
 from comfy_nibble.nodes.calibrate import Calibrate, LoadCalibration
 from comfy_nibble.nodes.charts import line_chart
-from comfy_nibble.nodes.quantize import QuantizeModel, Recipe, SaveModel
+from comfy_nibble.nodes.quantize import MakeRecipe, QuantizeModel, SaveModel
 from comfy_nibble.quantize.calibration import probes, sampling
-from comfy_nibble.quantize.calibration.runs import Run
+from comfy_nibble.quantize.calibration.runs import SamplerRun
 from comfy_nibble.tests.support import fake_gpu, host_models, libggml, server, tiny_models
 from comfy_nibble.tests.support.host_models import PLAIN, SIZES, assert_same, patched, sample
 from comfy_nibble.tests.support.quantizing import quantize, types_in, values_in
@@ -47,12 +47,12 @@ def few_probes(monkeypatch):
 
 def small_run(steps=2, **options):
     cond = tiny_models.conditioning("flux", tokens=3, **SIZES)
-    return Run(cond, {"samples": tiny_models.latent("flux", 4)}, 0, steps, **options)
+    return SamplerRun(cond, {"samples": tiny_models.latent("flux", 4)}, 0, steps, **options)
 
 
 def error_of(model, reference):
     """On subjects, seeds and sigmas that no calibration here sees."""
-    runs = [Run(demo.conditioning(name), {"samples": demo.latent()}, 50, 3) for name in demo.SUBJECTS[3:5]]
+    runs = [SamplerRun(demo.conditioning(name), {"samples": demo.latent()}, 50, 3) for name in demo.SUBJECTS[3:5]]
     return sum(comparison.compare(reference, model, run, lambda *_: None).error ** 2 for run in runs) ** 0.5
 
 
@@ -64,11 +64,12 @@ def test_the_demo_model_beats_libggml_from_node_to_file_to_loader(models):
         inputs = demo.conditioning(name), {"samples": demo.latent()}, seed, 8
         calibration = Calibrate.execute(small, *inputs, calibration=calibration, save_as="mine/demo" * (seed == 2))[0]
     [listed] = LoadCalibration.define_schema().inputs[0].options
-    assert Path(listed) == Path("mine/demo_00001_.gguf") and LoadCalibration.execute(listed)[0].runs == 3
+    assert Path(listed) == Path("mine/demo_00001_.gguf")
+    assert LoadCalibration.execute(listed)[0].runs == 3
     calibration, weights = LoadCalibration.execute(listed)[0], load_file(WEIGHTS)
     for preset in ("Q4_K_M", "Q3_K_M"):
         fixed = Path(SaveModel.execute(dense, preset, "demo", calibration=calibration)[0])
-        recipe = Recipe.execute((size := fixed.stat().st_size) / 1e9, "")[0]
+        recipe = MakeRecipe.execute((size := fixed.stat().st_size) / 1e9, "")[0]
         sized = Path(SaveModel.execute(dense, preset, "demo", recipe, calibration)[0])
         assert 0.99 * size <= sized.stat().st_size <= size
         types = {name: kind for name, kind in types_in(fixed).items() if kind.startswith("Q")}
@@ -88,11 +89,16 @@ def test_auto_knows_that_a_calibrated_model_has_less_error_than_its_types_sugges
 
     monkeypatch.setattr(probes, "groups", lambda model, groups=probes.groups: [sum(groups(model), [])])
     dense = load_model(WEIGHTS)
-    calibration = sampling.calibrate(dense, Run(demo.conditioning(), {"samples": demo.latent()}, 0, 1))
+    calibration = sampling.calibrate(dense, SamplerRun(demo.conditioning(), {"samples": demo.latent()}, 0, 1))
     usual = Path(SaveModel.execute(dense, "Q4_K_M", "demo", calibration=calibration)[0])
-    sized, mixed = Recipe.execute(usual.stat().st_size / 1e9, "")[0], Recipe.execute(0, "double_blocks.*mlp = Q6_K")[0]
+    sized, mixed = (
+        MakeRecipe.execute(usual.stat().st_size / 1e9, "")[0],
+        MakeRecipe.execute(0, "double_blocks.*mlp = Q6_K")[0],
+    )
     path = SaveModel.execute(dense, "Q4_K_M", "demo", sized, calibration)[0]
-    assert is_fast(load_model(usual)) and is_fast(load_model(path, "fast")) and not is_fast(load_model(path))
+    assert is_fast(load_model(usual))
+    assert is_fast(load_model(path, "fast"))
+    assert not is_fast(load_model(path))
     assert is_fast(QuantizeModel.execute(dense, "Q4_K_M", "auto", mixed)[0])
     assert not is_fast(small := QuantizeModel.execute(dense, "Q4_K_M", "auto", mixed, calibration)[0])
     assert not is_fast(load_model(SaveModel.execute(small, "Q8_0", "same blocks")[0]))
@@ -143,7 +149,8 @@ def test_a_cancelled_run_leaves_no_hook_and_no_file(flux, models):
 
     with pytest.raises(comfy.model_management.InterruptProcessingException):
         sampling.calibrate(model, run, progress=cancel)
-    assert torch.equal(sample(model), before) and not any(layer._forward_hooks for layer in model.model.modules())
+    assert torch.equal(sample(model), before)
+    assert not any(layer._forward_hooks for layer in model.model.modules())
     with pytest.raises(NibbleError, match="leads out of"):
         Calibrate.execute(model, run.positive, run.latent, 0, 1, save_as="../outside")
     assert not list(models.rglob("*.gguf"))
@@ -152,13 +159,13 @@ def test_a_cancelled_run_leaves_no_hook_and_no_file(flux, models):
 def test_the_wrong_calibration_is_refused_before_sampling(flux, few_probes):
     earlier = sampling.calibrate(load_model(flux.path), small_run(1))
     with pytest.raises(NibbleError, match="is not for this Flux model"):
-        sampling.calibrate(load_model(WEIGHTS), Run(None, {}, 0, 1), earlier)
+        sampling.calibrate(load_model(WEIGHTS), SamplerRun(None, {}, 0, 1), earlier)
 
 
 def test_compare_reports_the_error_that_the_models_own_outputs_show(models):
     weights, outputs = load_file(WEIGHTS), []
     reference, model = load_dense(weights), load_model(quantize(Path(shutil.copy(WEIGHTS, models)), "Q4_0")[0], "exact")
-    run = Run(demo.conditioning(), {"samples": demo.latent()}, 3, 3)
+    run = SamplerRun(demo.conditioning(), {"samples": demo.latent()}, 3, 3)
     for patcher in (reference, model):
         with patcher.model.diffusion_model.register_forward_hook(lambda *call: outputs.append(call[2].clone())):
             outputs.append(tiny_models.sample(patcher, run.positive, demo.latent(), 3, 3))
@@ -166,9 +173,11 @@ def test_compare_reports_the_error_that_the_models_own_outputs_show(models):
     assert found.errors[0] == pytest.approx(tiny_models.relative_error(outputs[4], outputs[0]), rel=1e-3)
     finished = (model.model.process_latent_in(latent) for latent in (outputs[7], outputs[3]))
     assert found.drifts[-1] == pytest.approx(tiny_models.relative_error(*finished), rel=1e-3)
-    assert found.model.weights < found.reference.weights / 2 and f"{found.error:.2%}" in str(found)
+    assert found.model.weights < found.reference.weights / 2
+    assert f"{found.error:.2%}" in str(found)
     same = comparison.compare(reference, reference, run, lambda *_: None)
-    assert same.errors == same.drifts == [0, 0, 0] and line_chart.as_image(same.picture()).shape == (1, 480, 720, 3)
+    assert same.errors == same.drifts == [0, 0, 0]
+    assert line_chart.as_image(same.picture()).shape == (1, 480, 720, 3)
     with pytest.raises(NibbleError, match="two versions of one model"):
         comparison.compare(reference, load_dense(tiny_models.state_dict("wan")), run, lambda *_: None)
 

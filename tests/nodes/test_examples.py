@@ -69,7 +69,8 @@ def test_the_wan_example_samples(call, base, small):
     workflow = shrunk("wan", 4096) | {"save": node("SaveLatent", samples=["sampler", 0], filename_prefix="wan")}
     [saved] = outputs(call, workflow)["save"]["latents"]
     latent = safetensors.torch.load_file(base / "output" / saved["filename"])["latent_tensor"]
-    assert latent.shape == (1, 16, 2, 8, 8) and latent.isfinite().all()
+    assert latent.shape == (1, 16, 2, 8, 8)
+    assert latent.isfinite().all()
 
 
 def test_the_lora_example_saves_a_model_with_the_lora_in_it(call, small):

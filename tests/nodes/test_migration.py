@@ -102,7 +102,8 @@ def test_an_old_text_encoder_loader_encodes_as_comfyuis_own(call, models):
 
     torch.testing.assert_close(found, [theirs, theirs], rtol=0, atol=1e-4)
     summary = call("/nibble/summary", {"name1": paths[0].name, "name2": paths[1].name})["text"]
-    assert summary.startswith("PyTorch file · 24") and "F16" in summary
+    assert summary.startswith("PyTorch file · 24")
+    assert "F16" in summary
     for path in paths:
         path.unlink()
 

@@ -18,9 +18,9 @@ from comfy_nibble.errors import NibbleError
 from comfy_nibble.loaders.model import load_model
 from comfy_nibble.nodes import folders
 from comfy_nibble.nodes.loaders import LoadModel
-from comfy_nibble.nodes.quantize import SOURCE_FOLDERS, QuantizeFile, QuantizeModel, Recipe, SaveModel
+from comfy_nibble.nodes.quantize import SOURCE_FOLDERS, MakeRecipe, QuantizeFile, QuantizeModel, SaveModel
 from comfy_nibble.ops import ggml
-from comfy_nibble.quantize.calibration.sums import Calibration, Layer
+from comfy_nibble.quantize.calibration.sums import Calibration, LayerSums
 from comfy_nibble.tests.support import fake_gpu, host_models, tiny_models
 from comfy_nibble.tests.support.host_models import (
     MLP,
@@ -95,7 +95,8 @@ def test_a_merge_is_baked_in(base, flux, mode):
         merged = patched(ModelMergeSimple().merge(load_model(flux), load_model(other), 0.7)[0], PLAIN)
         sample(merged)
         model = QuantizeModel.execute(merged, "Q8_0", "exact")[0]
-        assert len(model.patches[f"{QKV}.weight"]) == 1 and f"{MLP}.weight" not in model.patches
+        assert len(model.patches[f"{QKV}.weight"]) == 1
+        assert f"{MLP}.weight" not in model.patches
         assert_same(sample(model), expected, 1e-3)
 
 
@@ -118,7 +119,7 @@ def test_a_deep_clone_is_the_quantized_model_and_not_its_source(flux, loader, mo
 
 
 def test_a_recipe_reaches_the_model(flux):
-    model = QuantizeModel.execute(load_model(flux), "Q4_0", recipe=Recipe.execute(0, "img_mlp.0 = Q8_0")[0])[0]
+    model = QuantizeModel.execute(load_model(flux), "Q4_0", recipe=MakeRecipe.execute(0, "img_mlp.0 = Q8_0")[0])[0]
     types = [ggml.packed(model.model.get_submodule(name).weight).format.name for name in (MLP, QKV)]
     assert types == ["Q8_0", "Q4_0"]
 
@@ -148,7 +149,8 @@ def test_saving_and_the_command_bake_a_lora_before_they_encode(base, flux, loade
 )
 def test_a_lora_for_another_model_is_an_error(base, flux, capsys, tensors, message):
     assert cli.main(["quantize", str(flux), "--to", "Q8_0", "--lora", str(saved(base / "a.sft", tensors))]) == 1
-    assert message in capsys.readouterr().err and list(flux.parent.iterdir()) == [flux]
+    assert message in capsys.readouterr().err
+    assert list(flux.parent.iterdir()) == [flux]
 
 
 @pytest.mark.parametrize("stored", ["Q4_0", "fp8_e4m3"])
@@ -177,7 +179,8 @@ def test_a_quantized_model_is_saved_as_it_is_and_remembers_its_source(flux):
     path = SaveModel.execute(QuantizeModel.execute(patched(load_model(flux), weak_lora(0.5)), "Q4_0")[0], "Q4_0", "a")[
         0
     ]
-    assert keys_in(path)["config"] == "{}" and set(types_in(path).values()) == {"Q4_0", "F32", "F16"}
+    assert keys_in(path)["config"] == "{}"
+    assert set(types_in(path).values()) == {"Q4_0", "F32", "F16"}
     as_it_is = SaveModel.execute(QuantizeModel.execute(load_model(flux), "Q4_0")[0], "Q4_0", "b")[0]
     torch.testing.assert_close(values_in(as_it_is), values_in(quantize(flux, "Q4_0")[0]), rtol=0, atol=0)
 
@@ -205,7 +208,7 @@ def test_a_prefix_cannot_leave_comfyuis_folders(base, flux, prefix):
 def test_a_quantized_file_is_numbered_and_listed(base, folder):
     saved(base / "models" / folder / "sub" / "toy.sft", toy())
     [source] = QuantizeFile.define_schema().inputs[0].options
-    recipes = None, Recipe.execute(0, "qkv = Q4_0")[0]
+    recipes = None, MakeRecipe.execute(0, "qkv = Q4_0")[0]
     names = [Path(QuantizeFile.execute(source, "Q8_0", recipe)[0]).name for recipe in recipes]
     assert names == ["toy-Q8_0_00001_.gguf", "toy-Q8_0_00002_.gguf"]
     assert set(names) < set(folders.names(folder))
@@ -219,7 +222,9 @@ def outputs_in(base):
 def test_a_file_is_quantized_again_only_if_its_content_has_changed(base, preset):
     path = saved(base / "models" / "diffusion_models" / "toy.sft", toy())
     first, again = (QuantizeFile.execute("diffusion_models/toy.sft", preset) for _ in range(2))
-    assert first[0] == again[0] and "nothing new was written" in again.ui.value and len(outputs_in(base)) == 1
+    assert first[0] == again[0]
+    assert "nothing new was written" in again.ui.value
+    assert len(outputs_in(base)) == 1
     status = path.stat()
     os.replace(saved(base / "other.sft", toy(seed=9)), path)
     os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
@@ -230,10 +235,11 @@ def test_a_file_is_quantized_again_only_if_its_content_has_changed(base, preset)
 def test_a_model_is_saved_once_for_each_set_of_weights_and_settings(flux, loader):
     def save(share, strength=1.0, rules=""):
         model = patched(LOADERS[loader](flux), weak_lora(share), strength=strength)
-        return SaveModel.execute(model, "Q8_0", "a", Recipe.execute(0, rules)[0])[0]
+        return SaveModel.execute(model, "Q8_0", "a", MakeRecipe.execute(0, rules)[0])[0]
 
     paths = [save(0.3), save(0.31), save(0.3, strength=0.9), save(0.3, rules="img_mlp.0 = Q6_K")]
-    assert len(set(paths)) == 4 and save(0.3) == paths[0]
+    assert len(set(paths)) == 4
+    assert save(0.3) == paths[0]
 
 
 def test_a_model_that_was_edited_in_memory_is_saved_anew(flux):
@@ -248,10 +254,11 @@ def test_another_calibration_of_the_same_name_gives_another_file(base):
 
     def save(seed):
         sums = {"in_sum2": noise(256, seed=seed).float().square(), "counts": torch.ones(1)}
-        layers = {name: Layer(sums) for name, weight in toy().items() if weight.shape[1:] == (256,)}
+        layers = {name: LayerSums(sums) for name, weight in toy().items() if weight.shape[1:] == (256,)}
         return QuantizeFile.execute("diffusion_models/toy.sft", "Q4_0", calibration=Calibration("c", layers))[0]
 
-    assert save(1) != save(2) and save(1).endswith("00001_.gguf")
+    assert save(1) != save(2)
+    assert save(1).endswith("00001_.gguf")
 
 
 SPOILERS = {
@@ -269,7 +276,9 @@ def test_a_spoiled_output_is_neither_reused_nor_replaced(base, spoil):
     time.sleep(0.02)  # a tick of the file system's clock
     SPOILERS[spoil](first)
     second = Path(QuantizeFile.execute("diffusion_models/toy.sft", "Q8_0")[0])
-    assert first.exists() and second != first and second.read_bytes() == sound
+    assert first.exists()
+    assert second != first
+    assert second.read_bytes() == sound
 
 
 def test_a_file_that_was_moved_to_models_is_found_and_its_name_is_not_taken(base, flux):
@@ -284,14 +293,16 @@ def test_a_file_that_was_moved_to_models_is_found_and_its_name_is_not_taken(base
 def test_a_file_is_named_for_the_type_that_it_holds(base, flux):
     coarse = quantize(flux, "Q4_0")[0]
     output = SaveModel.execute(load_model(coarse), "Q8_0", "a")
-    assert Path(output[0]).name == "a-Q4_0_00001_.gguf" and "to Q4_0" in output.ui.value
+    assert Path(output[0]).name == "a-Q4_0_00001_.gguf"
+    assert "to Q4_0" in output.ui.value
     assert "Q8_0" not in types_in(output[0]).values()
 
 
 def test_the_cache_goes_where_the_model_paths_say(base, flux, monkeypatch):
     monkeypatch.setitem(folder_paths.folder_names_and_paths, "nibble_cache", ([str(base / "fast")], set()))
     LoadModel.execute(flux.name, "Q8_0")
-    assert len(list((base / "fast").rglob("flux-*"))) == 1 and not (base / "models" / "nibble_cache").exists()
+    assert len(list((base / "fast").rglob("flux-*"))) == 1
+    assert not (base / "models" / "nibble_cache").exists()
 
 
 def test_each_node_shows_progress_and_can_be_cancelled(base, flux, monkeypatch):

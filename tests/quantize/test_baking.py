@@ -12,7 +12,7 @@ from comfy_api.torch_helpers import set_torch_compile_wrapper
 
 from comfy_nibble.errors import NibbleError
 from comfy_nibble.loaders.model import load_model
-from comfy_nibble.quantize import convert, from_model, plans, presets
+from comfy_nibble.quantize import convert, from_model, in_memory, plans, presets
 from comfy_nibble.tests.ops.test_odd_patches import MISFITS
 from comfy_nibble.tests.support import all_families, host_models
 from comfy_nibble.tests.support.host_models import MLP, PLAIN, assert_differ, assert_same, lora, noise, patched, sample
@@ -34,7 +34,7 @@ def model(request, path):
 
 
 def quantized(model):
-    return from_model.quantized(model, presets.preset_named("Q4_0"), compute="exact")[0]
+    return in_memory.quantized(model, presets.preset_named("Q4_0"), compute="exact")[0]
 
 
 def resaved(model, folder, preset="F16"):

@@ -12,6 +12,7 @@ import pytest
 
 from comfy_nibble import cli
 from comfy_nibble.errors import NibbleError
+from comfy_nibble.loaders import file_names, identity
 from comfy_nibble.loaders.files import opening
 from comfy_nibble.quantize import cache, cache_folder, digests, publishing
 from comfy_nibble.tests.support import server
@@ -73,7 +74,7 @@ def test_the_memo_of_a_source_has_the_form_that_earlier_releases_wrote(paths, ro
         return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
 
     source = paths["a"]
-    states = {str(source): list(digests.state(source)), str(opening.config_path(source)): None}
+    states = {str(source): identity.sampled_stamp(source), str(file_names.config_path(source)): None}
     expected = {"states": states, "sha256": hashlib.sha256(source.read_bytes()).hexdigest(), "config": key(None)}
     cache.quantized(source, "Q8_0", root)
     assert json.loads((root / "v1" / "sources" / f"{key(str(source))}.json").read_bytes()) == expected
@@ -129,7 +130,8 @@ def test_idle_entries_and_leftovers_make_room_on_a_full_disk(paths, root, leave_
     cache.quantized(paths["b"], "Q8_0", root)
     (root / cache_folder.LAYOUT / f".killed{publishing.PARTIAL}").write_bytes(bytes(size))
     leave_room(2.5 * size)
-    assert holds(cache.quantized(paths["c"], "Q8_0", root), 2) and cached(root) == ["b", "c"]
+    assert holds(cache.quantized(paths["c"], "Q8_0", root), 2)
+    assert cached(root) == ["b", "c"]
 
 
 def test_the_cache_leaves_a_reserve_and_removes_nothing_in_vain(paths, root, leave_room):
@@ -147,7 +149,8 @@ def test_the_command_shows_and_removes_unfinished_files(paths, root, capsys):
     assert cli.main(["cache", "--models-directory", str(root.parent)]) == 0
     assert "1 entries and 1 unfinished, 2.6 MB" in capsys.readouterr().out
     assert cli.main(["cache", "clear", "--models-directory", str(root.parent)]) == 0
-    assert "Removed 1 entries and 1 unfinished, 2.6 MB" in capsys.readouterr().out and not partial.exists()
+    assert "Removed 1 entries and 1 unfinished, 2.6 MB" in capsys.readouterr().out
+    assert not partial.exists()
 
 
 def test_the_command_finds_the_cache_that_the_model_paths_name(tmp_path, paths):
@@ -156,7 +159,9 @@ def test_the_command_finds_the_cache_that_the_model_paths_name(tmp_path, paths):
     assert "a-Q8_0." in nibble("cache", "--extra-model-paths-config", config).stdout
     config.write_text("mine: [")
     done = nibble("cache", "--extra-model-paths-config", config)
-    assert done.returncode == 1 and "paths.yaml" in done.stderr and "Traceback" not in done.stderr
+    assert done.returncode == 1
+    assert "paths.yaml" in done.stderr
+    assert "Traceback" not in done.stderr
 
 
 def test_the_server_makes_a_deleted_output_again_and_leaves_a_present_one(call, base):
@@ -169,4 +174,5 @@ def test_the_server_makes_a_deleted_output_again_and_leaves_a_present_one(call, 
     report = run()
     assert run() == report  # from ComfyUI's cache
     (path := Path(report.splitlines()[-1])).unlink()
-    assert run() == report and path.exists()
+    assert run() == report
+    assert path.exists()

@@ -76,7 +76,9 @@ def test_the_sums_are_the_documented_products_and_the_model_is_left_as_it_was():
     torch.testing.assert_close(sums["in_sum2"], whole.diagonal())
     torch.testing.assert_close(sums["blocks"], whole.gather(1, column[:, None] // 32 * 32 + torch.arange(32)))
     torch.testing.assert_close(sums["sketch"], whole @ folding, atol=1e-3, rtol=1e-4)
-    assert sums["counts"] == 100 and torch.equal(model(x), before) and not model.blocks[0].q._forward_hooks
+    assert sums["counts"] == 100
+    assert torch.equal(model(x), before)
+    assert not model.blocks[0].q._forward_hooks
 
 
 @pytest.mark.parametrize(
@@ -107,7 +109,8 @@ def test_sums_and_disturbances_do_not_depend_on_how_tokens_are_split():
 
 def test_a_deep_model_is_probed_in_a_bounded_number_of_groups():
     groups = probes.groups(Branches([1.0] * 100))
-    assert len(groups) == probes.MOST_GROUPS and len(groups[0]) == len(groups[-1]) == 1
+    assert len(groups) == probes.MOST_GROUPS
+    assert len(groups[0]) == len(groups[-1]) == 1
     assert sum(groups, []) == [f"blocks.{index}.q.weight" for index in range(100)]
 
 
@@ -157,7 +160,8 @@ def test_both_of_llama_cpps_formats_are_read_and_fit_either_spelling(imatrices, 
     original = Path(hf_hub_download(text_families.REAL["smollm2"], "model.safetensors"))
     for path, name in ((text_models.path("smollm2"), "blk.3.ffn_down"), (original, "model.layers.3.mlp.down_proj")):
         found = {weight.name: layer for weight, layer in matching.for_source(new, source_of(path)).items()}
-        assert len(found) == 30 * 7 and found[f"{name}.weight"] is new.layers["blk.3.ffn_down.weight"]
+        assert len(found) == 30 * 7
+        assert found[f"{name}.weight"] is new.layers["blk.3.ffn_down.weight"]
 
 
 def test_llama_cpp_reads_our_file(tmp_path):
@@ -172,12 +176,14 @@ def test_stable_diffusion_cpps_file_reaches_the_encoder(tmp_path, capsys):
     entries = toy_imatrix("model.diffusion_model.") | {"text_encoders.t5xxl.blocks.0.q.weight": torch.ones(64)}
     source, imatrix = saved(tmp_path / "toy.safetensors", toy()), write_dat(tmp_path / "sd.dat", entries, 2)
     command = ["quantize", str(source), "--to", "Q4_0", "--calibration", str(imatrix)]
-    assert cli.main(command) == 0 and "importance on 3 of 3" in capsys.readouterr().out
+    assert cli.main(command) == 0
+    assert "importance on 3 of 3" in capsys.readouterr().out
     [made] = (tensor for tensor in gguf.GGUFReader(tmp_path / "toy-Q4_0.gguf").tensors if tensor.name == QKV)
     assert np.array_equal(made.data, encode(toy()[QKV], FORMATS["Q4_0"], toy_imatrix()[QKV]).numpy())
     assert keys_in(tmp_path / "toy-Q4_0.gguf")["nibble.calibration"] == "sd.dat"
     kept = imatrix.rename(tmp_path / "sd.gguf")
-    assert cli.main([*command[:-1], str(kept), "-o", str(kept), "--overwrite"]) == 1 and files.load(kept)
+    assert cli.main([*command[:-1], str(kept), "-o", str(kept), "--overwrite"]) == 1
+    assert files.load(kept)
 
 
 def test_an_imatrix_is_added_to_as_uncorrelated_inputs(tmp_path):

@@ -71,7 +71,8 @@ def test_an_unknown_model_keeps_its_edges_and_its_roles_get_finer_types(source):
     assert {done.step.weight.name: done.error for done in report.done} == pytest.approx(errors, rel=1e-3)
     assert 0.05 < max(errors.values()) < 0.08
     assert f"{max(errors.values()):.2%}  Q4_K     'blocks.1.mlp.up.weight'" in str(report)
-    assert "Quantized: 3 tensors" in str(report) and "Kept in high precision: 4 tensors" in str(report)
+    assert "Quantized: 3 tensors" in str(report)
+    assert "Kept in high precision: 4 tensors" in str(report)
     assert report.plan.size == sum(tensor.n_bytes for tensor in gguf.GGUFReader(target).tensors)
 
 
@@ -234,7 +235,8 @@ def test_any_dtype_and_shape_goes_into_a_gguf_in_types_that_every_loader_reads(t
 def test_a_native_file_keeps_every_other_tensor_bit_for_bit(tmp_path):
     found = load_file(quantize(saved(tmp_path / "a.sft", toy() | ODD), "fp8_e4m3")[0])
     for name, exact in ODD.items():
-        assert found[name].dtype == exact.dtype and found[name].double().equal(exact.double()), name
+        assert found[name].dtype == exact.dtype, name
+        assert found[name].double().equal(exact.double()), name
 
 
 def scaled(dialect):
@@ -263,7 +265,8 @@ def test_fp8_scales_are_applied_and_dropped(tmp_path, dialect, prefix):
     path = saved(tmp_path / "a.sft", {prefix + name: tensor for name, tensor in tensors.items()}, **metadata)
     target, report = quantize(path, "Q8_0")
     found = values_in(target)
-    assert found.keys() == values.keys() and "_quantization_metadata" not in keys_in(target)
+    assert found.keys() == values.keys()
+    assert "_quantization_metadata" not in keys_in(target)
     assert all(relative_error(found[name], values[name]) < 0.01 for name in values)
     assert "2 tensors were already quantized" in str(report)
 
@@ -284,7 +287,8 @@ def test_a_native_layer_that_is_left_alone_keeps_its_scale(tmp_path):
     tensors, _, values = scaled("old")
     target, report = quantize(saved(tmp_path / "a.sft", tensors), "int8")
     assert as_stock_comfyui_reads(target, DOWN, (256, 512)).equal(values[DOWN])
-    assert "Left alone" in str(report) and "scaled_fp8" not in load_file(target)
+    assert "Left alone" in str(report)
+    assert "scaled_fp8" not in load_file(target)
 
 
 @pytest.mark.parametrize(
@@ -333,7 +337,8 @@ def test_a_checkpoint_with_the_leftovers_of_a_merge_is_still_a_checkpoint(tmp_pa
     rest = "first_stage_model.decoder.conv_in.weight", stray
     tensors = {f"model.diffusion_model.{name}": w for name, w in toy().items()} | {name: noise(4, 4) for name in rest}
     target, report = quantize(saved(tmp_path / "a.sft", tensors), "Q8_0")
-    assert report.plan.source.kind.name == "checkpoint" and types_in(target)[f"model.diffusion_model.{QKV}"] == "Q8_0"
+    assert report.plan.source.kind.name == "checkpoint"
+    assert types_in(target)[f"model.diffusion_model.{QKV}"] == "Q8_0"
 
 
 def test_an_output_is_named_without_a_parts_number_but_with_an_epochs(tmp_path):
@@ -352,7 +357,8 @@ def encoder(blocks):
 def test_a_text_encoder_keeps_its_names_and_its_tokenizer(tmp_path):
     target, _ = quantize(saved(tmp_path / "a.sft", encoder([0])), "Q4_K_M")
     assert sorted(types_in(target).values()) == ["F16", "I8", "Q4_K", "Q6_K"]
-    assert types_in(target)["shared.weight"] == "Q6_K" and keys_in(target)["general.architecture"] == "t5encoder"
+    assert types_in(target)["shared.weight"] == "Q6_K"
+    assert keys_in(target)["general.architecture"] == "t5encoder"
     assert open_model_file(target).tensors["spiece_model"].raw().tolist() == list(range(256))
 
 
@@ -360,7 +366,8 @@ def test_a_text_encoder_keeps_its_names_and_its_tokenizer(tmp_path):
 def test_a_model_whose_scales_comfyui_ignores_gets_plain_fp8(tmp_path, blocks, scales):
     found = load_file(quantize(saved(tmp_path / "a.sft", encoder(blocks)), "fp8_e4m3")[0])
     name = "encoder.block.0.layer.0.SelfAttention.q.weight"
-    assert (f"{name}_scale" in found) == scales and found[name].dtype == torch.float8_e4m3fn
+    assert (f"{name}_scale" in found) == scales
+    assert found[name].dtype == torch.float8_e4m3fn
     assert relative_error(found[name].float() * found.get(f"{name}_scale", 1), noise(256, 256)) < 0.035
 
 
@@ -401,7 +408,8 @@ def test_the_output_says_what_made_it_and_is_the_same_each_time(source, preset):
         "nibble.source.name": "toy.safetensors",
         "nibble.source.sha256": hashlib.sha256(source.read_bytes()).hexdigest(),
     }
-    assert expected.items() <= keys.items() and keys.get("general.file_type", 15) == 15
+    assert expected.items() <= keys.items()
+    assert keys.get("general.file_type", 15) == 15
     assert target.read_bytes() == first
     assert os.name == "nt" or target.stat().st_mode & 0o777 == 0o640
 
@@ -468,4 +476,5 @@ def test_columns_that_stand_out_are_kept_better_and_no_others_are_favoured(tmp_p
     found = values_in(quantize(saved(tmp_path / "toy.safetensors", tensors), "Q4_K_S", "* = Q4_K")[0])
     plain = {name: encoding.round_trip("Q4_K", tensors[name].float(), 1) for name in (QKV, DOWN)}
     ours, unweighted = ((values[QKV] - tensors[QKV])[:, loud].norm() for values in (found, plain))
-    assert ours < 0.8 * unweighted and torch.equal(found[DOWN], plain[DOWN])
+    assert ours < 0.8 * unweighted
+    assert torch.equal(found[DOWN], plain[DOWN])

@@ -13,7 +13,7 @@ import pytest
 from comfy_nibble import cli
 from comfy_nibble.commands.comfyui import PACK
 from comfy_nibble.errors import NibbleError
-from comfy_nibble.loaders import identity
+from comfy_nibble.loaders import file_names, identity
 from comfy_nibble.loaders.files import opening
 from comfy_nibble.loaders.model import load_model
 from comfy_nibble.quantize import cache, cache_folder, convert, digests, families, publishing, writers
@@ -42,7 +42,7 @@ def child(code, *arguments):
 
 STOPS_AT_EACH_STAGE = """
 from comfy_nibble import cli
-from comfy_nibble.quantize import convert, disk, encoding
+from comfy_nibble.quantize import convert, encoding, publishing
 
 def stopping(function):
     def call(*arguments):
@@ -50,7 +50,9 @@ def stopping(function):
         return function(*arguments)
     return call
 
-encoding.Encoder.run, convert._verify, disk._name = map(stopping, (encoding.Encoder.run, convert._verify, disk._name))
+encoding.Encoder.run = stopping(encoding.Encoder.run)
+convert._verify = stopping(convert._verify)
+publishing._name = stopping(publishing._name)
 assert not any(name.startswith("comfy.") for name in sys.modules)
 cli.main(sys.argv[1:])
 """
@@ -73,9 +75,11 @@ def test_a_kill_at_any_stage_leaves_the_source_and_the_old_output(tmp_path, sour
                 print(file=process.stdin, flush=True)
         finally:
             process.kill()
-    assert contents(tmp_path).keys() == {*before, partial} and target.read_bytes() == b"the old output"
+    assert contents(tmp_path).keys() == {*before, partial}
+    assert target.read_bytes() == b"the old output"
     convert.write(plan_for(source, "F16"), target, overwrite=True)
-    assert contents(tmp_path).keys() == before.keys() and types_in(target)[QKV] == "F16"
+    assert contents(tmp_path).keys() == before.keys()
+    assert types_in(target)[QKV] == "F16"
 
 
 @pytest.mark.parametrize("preset", ["Q8_0", "fp8_e4m3"])
@@ -103,7 +107,8 @@ def test_too_little_disk_is_refused_before_the_work(tmp_path, source, monkeypatc
 def test_progress_counts_bytes_and_a_cancel_at_any_point_leaves_nothing(tmp_path, source):
     calls = []
     quantize(source, "Q8_0", progress=lambda *call: calls.append(call))[0].unlink()
-    assert calls == sorted(calls) and calls[-1] == (sum(tensor.nbytes for tensor in toy().values()),) * 2
+    assert calls == sorted(calls)
+    assert calls[-1] == (sum(tensor.nbytes for tensor in toy().values()),) * 2
     for stop in {done for done, _ in calls}:
 
         def cancel(done, total, stop=stop):
@@ -119,7 +124,8 @@ def test_a_name_that_is_taken_meanwhile_is_not_overwritten(tmp_path, source):
     theirs = tmp_path / "toy-Q8_0.gguf"
     with pytest.raises(NibbleError, match="already exists"):
         quantize(source, "Q8_0", progress=lambda *_: theirs.write_bytes(b"theirs"))
-    assert theirs.read_bytes() == b"theirs" and len(os.listdir(tmp_path)) == 2
+    assert theirs.read_bytes() == b"theirs"
+    assert len(os.listdir(tmp_path)) == 2
 
 
 def test_a_source_that_changes_meanwhile_is_noticed(tmp_path, source):
@@ -146,11 +152,13 @@ def run(*arguments):
 def test_the_command_replaces_a_file_only_on_request_and_never_its_source(tmp_path, source, capsys):
     (recipe := tmp_path / "rules.txt").write_text("qkv = Q8_0\r\n", "utf-8-sig")
     target = tmp_path / "toy-Q4_0.gguf"
-    assert run("quantize", source, "--to", "q4_0", "--dry-run") == 0 and not target.exists()
+    assert run("quantize", source, "--to", "q4_0", "--dry-run") == 0
+    assert not target.exists()
     assert f"55,296  '{QKV}'" in capsys.readouterr().out
     assert run("quantize", source, "--to", "q4_0") == 0
     assert capsys.readouterr().out.splitlines()[-1] == str(target)
-    assert run("quantize", source, "--to", "q4_0", "--recipe", recipe) == 1 and types_in(target)[QKV] == "Q4_0"
+    assert run("quantize", source, "--to", "q4_0", "--recipe", recipe) == 1
+    assert types_in(target)[QKV] == "Q4_0"
     assert run("quantize", source, "--to", "q4_0", "--recipe", recipe, "--overwrite") == 0
     assert types_in(target)[QKV] == "Q8_0"
     os.link(source, link := tmp_path / "link.safetensors")
@@ -158,7 +166,8 @@ def test_the_command_replaces_a_file_only_on_request_and_never_its_source(tmp_pa
     for output, message in ((source, "is the source"), (link, "is the source"), (target, "in .safetensors")):
         assert run("quantize", source, "--to", "int8", "-o", output, "--overwrite") == 1
         assert message in capsys.readouterr().err
-    assert run("quantize", source, "--to", "Q9") == 1 and "Q4_K_M" in capsys.readouterr().err
+    assert run("quantize", source, "--to", "Q9") == 1
+    assert "Q4_K_M" in capsys.readouterr().err
     assert contents(tmp_path) == before
 
 
@@ -182,7 +191,8 @@ def test_a_hit_does_not_read_the_source_and_a_copy_shares_the_entry(tmp_path, so
     opened, real = [], opening.open_model_file
     monkeypatch.setattr(opening, "open_model_file", lambda path: opened.append(path) or real(path))
     monkeypatch.setattr(digests, "begin", pytest.fail)
-    assert cache.quantized(source, "Q8_0", root) == entry and opened == [entry]
+    assert cache.quantized(source, "Q8_0", root) == entry
+    assert opened == [entry]
 
 
 def test_the_key_follows_content_config_preset_and_recipe_version(source, root, monkeypatch):
@@ -192,7 +202,7 @@ def test_the_key_follows_content_config_preset_and_recipe_version(source, root, 
     entries.append(cache.quantized(source, "Q8_0", root))
     assert values_in(entries[1])["head.weight"].allclose(toy(seed=9)["head.weight"].float(), atol=1e-6)
     entries.append(cache.quantized(source, "Q4_0", root))
-    opening.config_path(source).write_text('{"transformer": {}}')
+    file_names.config_path(source).write_text('{"transformer": {}}')
     entries.append(cache.quantized(source, "Q4_0", root))
     assert keys_in(entries[-1])["config"] == '{"transformer": {}}'
     monkeypatch.setattr(families, "RECIPE_VERSION", families.RECIPE_VERSION + 1)
@@ -231,7 +241,8 @@ def test_a_damaged_entry_is_rebuilt(source, root, damage):
     sound = entry.read_bytes()
     time.sleep(0.02)  # a tick of the file system's clock
     DAMAGE[damage](entry)
-    assert cache.quantized(source, "Q8_0", root).read_bytes() == sound and len(cached(root)) == 1
+    assert cache.quantized(source, "Q8_0", root).read_bytes() == sound
+    assert len(cached(root)) == 1
 
 
 def test_the_least_recently_used_entry_that_is_not_in_use_is_evicted(tmp_path, root, monkeypatch):
@@ -304,6 +315,9 @@ def test_the_command_lists_and_clears_our_files_only(tmp_path, source, root, cap
     own = [saved(folder / "mine.safetensors", toy()) for folder in (root, root / cache_folder.LAYOUT)]
     assert run("cache", "--base-directory", tmp_path) == 0
     shown = capsys.readouterr().out
-    assert "toy-Q8_0." in shown and re.search(r"1 entries, 55\d\.\d kB of 100\.00 GB", shown) and "mine" not in shown
+    assert "toy-Q8_0." in shown
+    assert re.search(r"1 entries, 55\d\.\d kB of 100\.00 GB", shown)
+    assert "mine" not in shown
     assert run("cache", "clear", "--base-directory", tmp_path) == 0
-    assert cached(root) == [] and all(path.exists() for path in (*own, source))
+    assert cached(root) == []
+    assert all(path.exists() for path in (*own, source))

@@ -56,7 +56,8 @@ def test_a_file_is_within_one_percent_and_never_over(tmp_path, target):
 
 def test_a_dry_run_prints_the_exact_size_and_writes_nothing(tmp_path, capsys):
     command = ["quantize", str(saved(tmp_path / "toy.safetensors", toy())), "--to", "q4_k_m", "--size", "0.4MB"]
-    assert cli.main([*command, "--dry-run"]) == 0 and len(list(tmp_path.iterdir())) == 1
+    assert cli.main([*command, "--dry-run"]) == 0
+    assert len(list(tmp_path.iterdir())) == 1
     printed = capsys.readouterr().out
     assert cli.main(command) == 0
     made = tmp_path / "toy-0.4MB.gguf"
@@ -70,7 +71,8 @@ def test_too_small_a_target_names_one_that_works(tmp_path):
         planned(path, 1000)
     named = size(re.search(r"[\d.]+ GB", str(refusal.value))[0])
     convert.write(plan := planned(path, named), made := tmp_path / "out.gguf")
-    assert 0.99 * named < made.stat().st_size <= named and {s.type for s in plan.steps} >= {"Q2_K"}
+    assert 0.99 * named < made.stat().st_size <= named
+    assert {s.type for s in plan.steps} >= {"Q2_K"}
     with pytest.raises(NibbleError, match="smallest possible size"):
         planned(path, made.stat().st_size - 64)
 
@@ -79,21 +81,24 @@ def test_rules_hold_and_a_generous_target_loses_nothing(tmp_path):
     path = saved(tmp_path / "toy.safetensors", toy())
     assert {s.weight.name: s.type for s in planned(path, 450_000, "qkv.weight = Q8_0").steps}[QKV] == "Q8_0"
     plan = planned(path, 10**9)
-    assert {step.type for step in plan.steps} == {"BF16", "F16", "F32"} and "no better" in plan.source.notes[-1]
+    assert {step.type for step in plan.steps} == {"BF16", "F16", "F32"}
+    assert "no better" in plan.source.notes[-1]
 
 
 def test_a_quantized_source_is_never_encoded_into_a_larger_type(tmp_path):
     source, _ = quantize(saved(tmp_path / "toy.safetensors", toy()), "Q4_K_S")
     convert.write(planned(source, 10**6), same := tmp_path / "same.gguf")
     convert.write(planned(source, source.stat().st_size - 20_000), less := tmp_path / "less.gguf")
-    assert types_in(same) == types_in(source) and less.stat().st_size <= source.stat().st_size - 20_000
+    assert types_in(same) == types_in(source)
+    assert less.stat().st_size <= source.stat().st_size - 20_000
 
 
 def test_values_that_no_block_holds_cannot_break_the_limit(tmp_path):
     tensors = toy()
     tensors[DOWN] *= 1e-12
     convert.write(planned(saved(tmp_path / "tiny.safetensors", tensors), 560_000), made := tmp_path / "tiny.gguf")
-    assert types_in(made)[DOWN] == "BF16" and made.stat().st_size <= 560_000
+    assert types_in(made)[DOWN] == "BF16"
+    assert made.stat().st_size <= 560_000
     tensors = toy()
     tensors[DOWN][20, 3] = 1e12  # in a row that the plan does not look at
     path = saved(tmp_path / "huge.safetensors", tensors)
@@ -118,7 +123,8 @@ def test_sizes_as_people_write_them(capsys):
     for text in ("0GB", "big", "nan", "7GBs"):
         with pytest.raises(SystemExit) as stop:
             cli.main(["quantize", "x", "--to", "Q4_0", "--size", text])
-        assert stop.value.code == 2 and "is not a size" in capsys.readouterr().err
+        assert stop.value.code == 2
+        assert "is not a size" in capsys.readouterr().err
 
 
 def test_a_unets_time_embedding_is_not_taken_for_a_modulation():

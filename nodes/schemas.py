@@ -1,0 +1,59 @@
+"""What the nodes' schemas have in common."""
+
+from typing import Any
+
+from comfy_api.latest import io
+
+from comfy_nibble.nodes import folders
+from comfy_nibble.ops import compute
+from comfy_nibble.ops.host import formats
+from comfy_nibble.quantize import presets
+
+LOADERS = "model/loaders"
+QUANTIZERS = "model/quantize"
+NONE = "none"  # the choice of no file, or of no preset
+
+RecipeType = io.Custom("NIBBLE_RECIPE")
+CalibrationType = io.Custom("NIBBLE_CALIBRATION")
+
+
+def schema(node_id: str, title: str, category: str, description: str, **rest: Any) -> io.Schema:
+    return io.Schema(node_id, f"{title} (Nibble)", category, description=description, **rest)
+
+
+def file_input(name: str, folder: str) -> io.Combo.Input:
+    return io.Combo.Input(name, options=folders.names(folder), tooltip=f"A file in models/{folder}.")
+
+
+def optional_choice(name: str, options: list[str], tooltip: str, advanced: bool | None = None) -> io.Combo.Input:
+    """The first option is the default."""
+    return io.Combo.Input(name, options=options, default=options[0], optional=True, tooltip=tooltip, advanced=advanced)
+
+
+def compute_input() -> io.Combo.Input:
+    return io.Combo.Input(
+        "compute",
+        options=list(compute.CHOICES),
+        default="auto",
+        optional=True,
+        tooltip="exact: the same result as the decoded weights in a dense model. fast: 8-bit matmul wherever the "
+        "device has one. auto: fast where that is quicker and adds next to nothing to the file's own error.",
+    )
+
+
+def quantize_input() -> io.Combo.Input:
+    return optional_choice(
+        "quantize",
+        [NONE, *presets.presets(formats.registered_formats())],
+        "Quantizes the file the first time it is loaded, and keeps the result in models/nibble_cache. "
+        "Q8_0 is close to lossless at half the size; Q4_K_M is under a third.",
+    )
+
+
+def preset_input() -> io.Combo.Input:
+    return io.Combo.Input(
+        "preset",
+        options=list(presets.presets(formats.registered_formats())),
+        default="Q4_K_M",
+        tooltip="Upper case: GGUF. Lower case: ComfyUI's own formats, which it loads without this pack.",
+    )

@@ -1,0 +1,123 @@
+"""What ComfyUI's server does with a workflow, without a request: checks it, queues it and runs it."""
+
+import asyncio
+import contextlib
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any, ClassVar, Protocol
+
+import execution
+import nodes
+import server
+
+from comfy_nibble.errors import NibbleError
+from comfy_nibble.ops.host.contract import mirrors
+
+Prompt = dict[str, dict[str, Any]]  # a workflow in the API format
+
+
+@mirrors("app.node_replace_manager.NodeReplaceManager")
+class NodeReplacements(Protocol):
+    def apply_replacements(self, prompt: Prompt) -> None: ...
+
+
+@mirrors("server.PromptServer")
+class PromptServer(Protocol):
+    instance: ClassVar["PromptServer"]
+    loop: asyncio.AbstractEventLoop
+    node_replace_manager: NodeReplacements
+
+    def trigger_on_prompt(self, json_data: dict[str, Prompt]) -> dict[str, Prompt]: ...
+
+    async def publish_loop(self) -> None: ...
+
+
+@mirrors("execution.PromptQueue")
+class PromptQueue(Protocol):
+    def put(self, item: tuple[object, ...]) -> None: ...
+
+    def task_done(self) -> None: ...
+
+    def get_history(self, prompt_id: str) -> dict[str, Any]: ...
+
+
+@dataclass(frozen=True)
+class Validation:
+    output_nodes: list[str]
+    node_faults: list[tuple[str, str]]  # a node's id, and what is wrong with one of its inputs
+    refusal: str | None  # why no output can run
+
+
+@dataclass(frozen=True)
+class Execution:
+    shown: dict[str, dict[str, Any]]  # by each output node
+    failure: tuple[str, str] | None  # the node's id, and the cause
+
+
+def _server() -> PromptServer:
+    server_class: type[PromptServer] = server.PromptServer
+    return server_class.instance
+
+
+def load_pack(folder: Path) -> None:
+    _server().loop.run_until_complete(nodes.load_custom_node(module_path=str(folder)))
+
+
+def as_posted(prompt: Prompt) -> Prompt:
+    """After the node packs' handlers and ComfyUI's own replacing of old nodes."""
+    prompt = _server().trigger_on_prompt({"prompt": prompt})["prompt"]
+    _server().node_replace_manager.apply_replacements(prompt)
+    return prompt
+
+
+def validate(prompt: Prompt, prompt_id: str) -> Validation:
+    checking = execution.validate_prompt(prompt_id=prompt_id, prompt=prompt, partial_execution_list=None)
+    is_valid, error, output_nodes, faults = _server().loop.run_until_complete(checking)
+    node_faults = [(node_id, _worded(reason)) for node_id, fault in faults.items() for reason in fault["errors"]]
+    refusal = None if is_valid else f"{error['message']}. {error['details']}".strip()
+    return Validation(output_nodes, node_faults, refusal)
+
+
+def _worded(reason: Mapping[str, str]) -> str:
+    return f"{reason['message']}: {reason['details']}"
+
+
+class _JobIsDone(Exception):
+    """Ends ComfyUI's worker loop, which has no other way out."""
+
+
+class _QueueOfOne(execution.PromptQueue):
+    def task_done(self, *args: object, **kwargs: object) -> None:
+        super().task_done(*args, **kwargs)
+        raise _JobIsDone
+
+
+def execute(main: ModuleType, prompt: Prompt, prompt_id: str, output_nodes: list[str]) -> Execution:
+    """In the worker loop of ComfyUI's main.py, on this thread."""
+    host = _server()
+    work = _worker_loop(main)
+    # Nodes post progress to the server's loop, and some wait on it.
+    threading.Thread(target=host.loop.run_until_complete, args=(host.publish_loop(),), daemon=True).start()
+
+    queue: PromptQueue = _QueueOfOne(host)
+    queue.put((0, prompt_id, prompt, {}, output_nodes, {}))  # the dicts are its extra and its sensitive data
+    with contextlib.suppress(_JobIsDone):
+        work(queue, host)
+
+    history = queue.get_history(prompt_id)[prompt_id]
+    if history["status"]["completed"]:
+        return Execution(history["outputs"], None)
+    _, last_event = history["status"]["messages"][-1]
+    cause = last_event.get("exception_message", "It was interrupted.").strip()
+    return Execution({}, (last_event["node_id"], cause))
+
+
+def _worker_loop(main: ModuleType) -> Callable[[PromptQueue, PromptServer], None]:
+    """main.py cannot be imported, so the start-up check does not see this name."""
+    if not hasattr(main, "prompt_worker"):
+        raise NibbleError("This ComfyUI's main.py has no prompt_worker. Update ComfyUI-Nibble.")
+    loop: Callable[[PromptQueue, PromptServer], None] = main.prompt_worker
+    return loop

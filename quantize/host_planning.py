@@ -1,0 +1,29 @@
+"""Planning inside a running ComfyUI, which knows the model's layers and owns the device."""
+
+import comfy.model_management
+
+from comfy_nibble.quantize import built_model, tuning
+from comfy_nibble.quantize.calibration.sums import Calibration
+from comfy_nibble.quantize.plans import Plan
+from comfy_nibble.quantize.presets import Preset
+from comfy_nibble.quantize.progress_bar import Progress
+from comfy_nibble.quantize.recipes import Recipe
+from comfy_nibble.quantize.sources import Source
+
+_FEEDBACK_BYTES = 2 << 30
+
+
+def planned(
+    source: Source,
+    preset: Preset,
+    recipe: Recipe | None,
+    container: str | None,
+    calibration: Calibration | None,
+    progress: Progress,
+) -> Plan:
+    """Error feedback runs on ComfyUI's device, where room is made for it."""
+    device = comfy.model_management.get_torch_device()
+    plan = tuning.make(built_model.examined(source), preset, recipe, container, calibration, progress, device)
+    if plan.device.type != "cpu" and plan.feeds_errors_back:
+        comfy.model_management.free_memory(_FEEDBACK_BYTES, device)
+    return plan
