@@ -34,7 +34,7 @@ class Swap:
     def __call__(self, tensor: Tensor, dim: int) -> Tensor:
         kept, swapped = tensor.movedim(dim, -1).tensor_split([self.start], -1)
         grids = swapped.unflatten(-1, (self.groups, self.a, self.b, -1))
-        result = grids.transpose(-3, -2).flatten(-4)
+        result: Tensor = grids.transpose(-3, -2).flatten(-4)
         if self.start:
             result = torch.cat([kept, result], -1)
         return result.movedim(-1, dim).contiguous()

@@ -54,10 +54,12 @@ def _agree(group: "dist.ProcessGroup", sent: Tensor, written: Sequence[Tensor]) 
         )
 
 
-def _waited(works: Sequence["dist.Work"]) -> ScriptObject:
-    for work in works:
+def _waited(works: Sequence["dist.Work | None"]) -> ScriptObject:
+    """The last handle, once all are done."""
+    started = [work for work in works if work is not None]
+    for work in started:
         work.wait()
-    return works[-1].boxed()
+    return started[-1].boxed()
 
 
 def _broadcast(tensors: Sequence[Tensor], group: "dist.ProcessGroup", root: int, *_: object, **__: object) -> _Result:

@@ -4,7 +4,6 @@ import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from types import NotImplementedType
 from typing import Any, TypeVar
 
 import torch
@@ -21,7 +20,7 @@ from comfy_nibble.ops.layout import LAYOUT, BlockParams, Layout, laid_out
 
 aten = torch.ops.aten
 
-Handled = Tensor | NotImplementedType  # NotImplemented leaves the operation to the decoded tensor
+Handled = Tensor | None  # None leaves the operation to the decoded tensor
 _Handler = TypeVar("_Handler", bound=Callable[..., object])
 _HANDLERS: dict[OpOverload, Callable[..., object]] = {}
 _UNFLAGGED = {"detached_view": False, "sealed": False}  # new blocks do not inherit these
@@ -54,7 +53,7 @@ class GGMLTensor(QuantizedTensor):
         return _rebuilt, (vars(self),)  # torch's own would look for a storage behind `data_ptr`
 
     def __deepcopy__(self, memo: dict[int, object]) -> "GGMLTensor":
-        return _rebuilt(copy.deepcopy(vars(self), memo))
+        return _rebuilt(copy.deepcopy(dict(vars(self)), memo))
 
 
 GGMLTensor.__name__ = parts.PINNABLE_NAME
@@ -144,7 +143,7 @@ def _run(func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> objec
             return _run(func, args, kwargs)
     if func in _HANDLERS:
         result = _HANDLERS[func](*args, **kwargs)
-        if result is not NotImplemented:
+        if result is not None:
             return result
     if func.namespace == "c10d":
         return collectives.run(func, args, kwargs)
@@ -192,7 +191,7 @@ def _to(
 ) -> Handled:
     dtype = dtype or weight.dtype
     if not dtype.is_floating_point:
-        return NotImplemented
+        return None
     qdata = parts.codes(weight).to(device, non_blocking=non_blocking, copy=True)
     return _changed(weight, qdata, orig_dtype=dtype, **_UNFLAGGED)
 
@@ -202,7 +201,7 @@ def _to_dtype(
     weight: Tensor, dtype: torch.dtype, non_blocking: bool = False, copy: bool = False, *_: object, **__: object
 ) -> Handled:
     if copy or dtype == weight.dtype or not dtype.is_floating_point:
-        return NotImplemented
+        return None
     return _changed(weight, parts.codes(weight), orig_dtype=dtype)  # a cast needs no new blocks
 
 
@@ -210,7 +209,7 @@ def _to_dtype(
 def _empty_like(weight: Tensor, dtype: torch.dtype | None = None, **options: Any) -> Handled:
     dtype = dtype or weight.dtype
     if not dtype.is_floating_point:
-        return NotImplemented
+        return None
     return _changed(weight, torch.empty_like(parts.codes(weight), **options), orig_dtype=dtype, **_UNFLAGGED)
 
 
@@ -229,7 +228,7 @@ _handles(aten.copy_.default)(copying.copy_)
 
 @_handles(aten.t.default)
 def _t(weight: Tensor) -> Handled:
-    return _transposed(weight) if weight.ndim == 2 else NotImplemented
+    return _transposed(weight) if weight.ndim == 2 else None
 
 
 def _transposed(matrix: Tensor) -> Tensor:
@@ -239,18 +238,18 @@ def _transposed(matrix: Tensor) -> Tensor:
 
 @_handles(aten.transpose.int)
 def _transpose(weight: Tensor, first: int, second: int) -> Handled:
-    return _t(weight) if (first - second) % 2 else NotImplemented
+    return _t(weight) if (first - second) % 2 else None
 
 
 @_handles(aten.permute.default)
 def _permute(weight: Tensor, order: Sequence[int]) -> Handled:
-    return _t(weight) if order and order[0] % 2 else NotImplemented
+    return _t(weight) if order and order[0] % 2 else None
 
 
 @_handles(aten.view.default, aten._unsafe_view.default)
 def _view(weight: Tensor, shape: Sequence[int]) -> Handled:
     if parts.is_transposed(weight):
-        return NotImplemented
+        return None
     shape = torch.empty(weight.shape, device="meta").view(shape).shape  # works out a -1, or raises
     stored = parts.packed(weight)
     qdata, _ = laid_out(stored.blocks, stored.format, shape, weight.dtype)
@@ -260,14 +259,14 @@ def _view(weight: Tensor, shape: Sequence[int]) -> Handled:
 @_handles(aten.expand.default)
 def _expand(weight: Tensor, shape: Sequence[int], **_: object) -> Handled:
     if not _is_matrix(weight) or tuple(shape[-2:]) != weight.shape:
-        return NotImplemented
+        return None
     return _Repeated(weight, shape)
 
 
 @_handles(aten.slice.Tensor)
 def _slice(weight: Tensor, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> Handled:
     if dim % weight.ndim or step != 1 or not parts.has_whole_rows(weight):
-        return NotImplemented
+        return None
     qdata = parts.codes(weight)[start:end]
     return _changed(weight, qdata, orig_shape=(len(qdata), *weight.shape[1:]))
 
@@ -278,7 +277,7 @@ def _slice(weight: Tensor, dim: int = 0, start: int | None = None, end: int | No
 @_handles(aten.embedding.default)
 def _embedding(table: Tensor, ids: Tensor, *_: object, **__: object) -> Handled:
     if not (parts.is_ggml(table) and parts.has_whole_rows(table) and table.ndim == 2):
-        return NotImplemented
+        return None
     stored = parts.packed(table)
     rows = stored._replace(blocks=stored.blocks.index_select(0, ids.flatten()))
     return routes.decode(rows, table.dtype).view(*ids.shape, table.shape[1])
@@ -295,7 +294,7 @@ def _is_matrix(weight: Tensor) -> bool:
 @_handles(aten.linear.default)
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Handled:
     if not _is_matrix(weight) or (bias is not None and bias.shape != weight.shape[:1]):
-        return NotImplemented
+        return None
     return _times_transposed(x, weight, bias)
 
 
@@ -313,7 +312,7 @@ def _product(left: Tensor, right: Tensor) -> Handled:
         return _times_transposed(left, _transposed(right))
     if _is_matrix(left) and right.ndim == 2:
         return _times_transposed(_all_decoded(right).T, left).T.contiguous()
-    return NotImplemented
+    return None
 
 
 @_handles(aten.addmm.default)
@@ -321,8 +320,8 @@ def _addmm(addend: Tensor, left: Tensor, right: Tensor, beta: float = 1, alpha: 
     if _is_matrix(right) and alpha == beta == 1 and addend.shape == right.shape[1:]:
         return _times_transposed(left, _transposed(right), addend)
     y = _product(left, right)
-    if not isinstance(y, Tensor):
-        return NotImplemented
+    if y is None:
+        return None
     y.mul_(alpha)
     if beta:  # with 0, torch ignores even a NaN in the addend
         y.add_(_all_decoded(addend), alpha=beta)

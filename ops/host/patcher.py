@@ -105,6 +105,8 @@ class LoadEntry(NamedTuple):
 class PatcherMixin(Overridden):
     """The base of what is mixed into a patcher."""
 
+    patches: dict[str, list[Any]]
+
     def owns(self, key: str) -> bool:
         """Whether the key's patches are ours to run, and not ComfyUI's to merge."""
         raise NotImplementedError
@@ -113,7 +115,8 @@ class PatcherMixin(Overridden):
         raise NotImplementedError
 
     def _load_list(self, *args: Any, **kwargs: Any) -> list[tuple[Any, ...]]:
-        everything = self.patches  # ComfyUI would rank by the cost of merging ours, and a LoRA would reorder the list
+        # ComfyUI would rank by the cost of merging our patches, and a LoRA would reorder the list.
+        everything = self.patches
         self.patches = {key: stack for key, stack in everything.items() if not self.owns(key)}
         try:
             listed = super()._load_list(*args, **kwargs)
@@ -125,7 +128,7 @@ class PatcherMixin(Overridden):
         return [(*order, *fields) for order, *fields in self.revised_load_list(entries)]
 
 
-def mix_in(patcher: ModelPatcher, mixin: type[PatcherMixin]) -> None:
+def mix_in(patcher: ModelPatcher, mixin: type) -> None:
     """Puts the mixin before whichever class ComfyUI chose."""
     if not isinstance(patcher, mixin):
         own: type = type(patcher)

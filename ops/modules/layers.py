@@ -35,7 +35,7 @@ class Matrices(PackedLayer):
         self.bias = parameter(self.weight.new_empty(shape[:-1])) if has_bias else None
 
 
-class Linear(Matrices, torch.nn.Linear, Mixed.Linear):
+class Linear(Matrices, torch.nn.Linear, Mixed.Linear):  # type: ignore[misc]  # torch's `bias` is never None
     native = Mixed.Linear
     takes_branches = True
 
@@ -120,8 +120,9 @@ class Linear(Matrices, torch.nn.Linear, Mixed.Linear):
             return unpatched
         with host.without_functions(self):
             y: Tensor = Mixed.Linear.forward(self, x)
-        if bias_functions and self.bias is not None:
-            y = y + (self.patched_bias(x) - self.bias.to(x))
+        patched_bias = self.patched_bias(x) if bias_functions else None
+        if patched_bias is not None:
+            y = y + (patched_bias - self.bias.to(x))
         return y.clone() if x.requires_grad else y  # autograd forbids adding in place to its function's view
 
 
@@ -248,6 +249,6 @@ class _ForText(Matrices):
 
 
 class TextOperations(Operations):
-    class Linear(_ForText, Linear): ...
+    class Linear(_ForText, Linear): ...  # type: ignore[misc]
 
     class MoEExperts(_ForText, MoEExperts): ...

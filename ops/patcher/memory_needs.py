@@ -39,7 +39,8 @@ def _scratch(layer: PackedLayer, patches: Sequence[Patch], dtype: torch.dtype) -
         return count * (dtype.itemsize + MERGE_COPIES * torch.float32.itemsize)
     scratch = _unpatched_scratch(layer, dtype)
     if isinstance(layer, Linear) and preparing.can_fold(layer):
-        scratch = max(scratch, low_rank.folding_bytes(layer.weight.shape, dtype))
+        rows, columns = layer.weight.shape
+        scratch = max(scratch, low_rank.folding_bytes((rows, columns), dtype))
     if any(map(factoring.is_loha, patches)):
         scratch += int(factoring.LOHA_SHARE * count) * dtype.itemsize
     return scratch

@@ -4,6 +4,7 @@ ComfyUI's own patcher merges patches into weights, so it unloads a model wheneve
 """
 
 import math
+from collections.abc import Callable
 from typing import Any, cast
 from uuid import UUID
 
@@ -236,7 +237,7 @@ def adopt(patcher: ModelPatcher, compute: str = "auto") -> None:
 
 def _add_hooks(patcher: ModelPatcher) -> None:
     """Clones inherit them. ComfyUI passes each callback the patcher first, so a method can be one."""
-    callbacks = {
+    callbacks: dict[str, Callable[..., None]] = {
         CallbacksMP.ON_CLONE: PackedPatcher._on_clone,
         CallbacksMP.ON_CLEANUP: PackedPatcher._on_cleanup,
         CallbacksMP.ON_DETACH: PackedPatcher._on_detach,

@@ -70,7 +70,8 @@ def effective(stack: Stack) -> list[Patch]:
     """Without those that a merge node adds for blocks that it leaves alone."""
 
     def does_nothing(patch: Patch) -> bool:
-        return patch.is_merge and patch.strength == 0 and patch.strength_model == 1 and patch.function is None
+        is_weightless = patch.is_merge and bool(patch.strength == 0)
+        return is_weightless and patch.strength_model == 1 and patch.function is None
 
     return [patch for patch in adapters.named(stack) if not does_nothing(patch)]
 

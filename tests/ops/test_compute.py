@@ -47,7 +47,8 @@ def test_auto_follows_the_error_that_the_file_already_has(shares, fast):
 )
 def test_auto_allows_for_calibration(shares, sized, fast):
     weights = [(FORMATS[name], count) for name, count in shares.items()]
-    assert wants_fast("auto", weights) and wants_fast("auto", weights, calibrated_share(weights, sized)) == fast
+    assert wants_fast("auto", weights)
+    assert wants_fast("auto", weights, calibrated_share(weights, sized)) == fast
 
 
 def test_a_share_that_we_would_not_write_is_passed_over():
@@ -90,13 +91,18 @@ def test_bench_measures_the_layers_of_a_file(tmp_path, capsys, monkeypatch):
     (layer,) = json.loads(capsys.readouterr().out)["layers"]
     found = layer["routes"]
     assert (layer["layer"], layer["type"], layer["shape"]) == ("a.weight", "Q4_0", [64, 512])
-    assert found["exact"]["weight_bytes"] == 64 * 288 and found["decode-then-matmul"]["scratch_bytes"] >= 64 * 512 * 4
-    assert found["exact"]["error"] < 1e-6 and (0.005 < found["fast"]["error"] < 0.015) == HAS_FAST
-    assert cli.main(arguments) == 0 and "decode-then-matmul" in capsys.readouterr().out
+    assert found["exact"]["weight_bytes"] == 64 * 288
+    assert found["decode-then-matmul"]["scratch_bytes"] >= 64 * 512 * 4
+    assert found["exact"]["error"] < 1e-6
+    assert (0.005 < found["fast"]["error"] < 0.015) == HAS_FAST
+    assert cli.main(arguments) == 0
+    assert "decode-then-matmul" in capsys.readouterr().out
 
 
 def test_bench_refuses_a_file_without_matrices_and_an_unknown_device(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(meters, "warm_heap", lambda: None)
     gguf_files.write(tmp_path / "m.gguf", {"bias": torch.randn(64)})
-    assert cli.main(["bench", str(tmp_path / "m.gguf")]) == 1 and "m.gguf has no matrix" in capsys.readouterr().err
-    assert cli.main(["bench", "--device", "gpu"]) == 1 and "'gpu'" in capsys.readouterr().err
+    assert cli.main(["bench", str(tmp_path / "m.gguf")]) == 1
+    assert "m.gguf has no matrix" in capsys.readouterr().err
+    assert cli.main(["bench", "--device", "gpu"]) == 1
+    assert "'gpu'" in capsys.readouterr().err

@@ -8,14 +8,20 @@ from comfy_kitchen.tensor import QuantizedTensor
 
 from comfy_nibble.loaders.model import load_model
 from comfy_nibble.ops import copying, ggml, parts, sealing
-from comfy_nibble.tests.ops.test_layout import mode, noise  # noqa: F401
 from comfy_nibble.tests.support import host_models, references
 from comfy_nibble.tests.support.host_models import QKV, flux  # noqa: F401
+from comfy_nibble.tests.support.references import noise
 from comfy_nibble.tests.support.tiny_models import relative_error
 
 SHAPE = (4, 256)
 # Q4_0 and Q4_K have the same size in bytes, and so have the two FP8 types.
 ERRORS = {"Q4_0": 0.1, "Q4_K": 0.1, "Q8_0": 0.01, "float8_e4m3fn": 0.04, "float8_e5m2": 0.08, "int8_tensorwise": 0.02}
+
+
+@pytest.fixture(params=[torch.enable_grad, torch.inference_mode], ids=["grad", "inference"], autouse=True)
+def mode(request):
+    with request.param():
+        yield
 
 
 def quantized(kind, values):
@@ -33,7 +39,8 @@ def stored(tensor):
 def test_a_plain_destination_stays_plain(kind):
     source = quantized(kind, noise(*SHAPE))
     to = torch.zeros(2, *SHAPE, dtype=torch.float16)
-    assert to.copy_(source) is to and type(to) is torch.Tensor
+    assert to.copy_(source) is to
+    assert type(to) is torch.Tensor
     assert torch.equal(to[1], source.dequantize().half())
 
 
@@ -45,7 +52,8 @@ def test_a_quantized_destination_keeps_its_format_and_takes_the_values(kind, rou
         to, source = quantized(kind, noise(*SHAPE).flip(0)), quantized(source_kind, values) if source_kind else values
         before = parts.format_of(to)
         route(to).copy_(source)
-        assert parts.format_of(to) == before and to.dtype == torch.float32
+        assert parts.format_of(to) == before
+        assert to.dtype == torch.float32
         assert relative_error(to.dequantize(), source.dequantize()) < ERRORS[kind]
         if source_kind in (None, kind):
             assert stored(to) == stored(quantized(kind, values))
@@ -68,7 +76,8 @@ def test_the_function_also_serves_kitchens_own_class():
     values = noise(*SHAPE) * 50
     to = QuantizedTensor.from_float(noise(*SHAPE), "TensorCoreFP8E5M2Layout")
     copying.copy_(to, QuantizedTensor.from_float(values, "TensorCoreFP8Layout", scale="recalculate"))
-    assert to._qdata.dtype == torch.float8_e5m2 and relative_error(to.dequantize(), values) < 0.08
+    assert to._qdata.dtype == torch.float8_e5m2
+    assert relative_error(to.dequantize(), values) < 0.08
 
 
 REFUSED = {

@@ -13,7 +13,7 @@ from comfy_extras import nodes_lora_extract, nodes_model_advanced, nodes_model_m
 
 from comfy_nibble.loaders.building import rebuilding
 from comfy_nibble.loaders.model import load_model
-from comfy_nibble.ops import ggml, weights
+from comfy_nibble.ops import ggml
 from comfy_nibble.ops.modules.placement import Placement
 from comfy_nibble.tests.support import fake_gpu, gguf_files, host_models, tiny_models
 from comfy_nibble.tests.support.host_models import (
@@ -63,7 +63,8 @@ def test_a_lora_is_extracted(flux, mode):
     expected = extracted(tiny_models.load_dense(flux.values))
     with fake_gpu.MODES[mode](flux.size):
         found = extracted(load_model(flux.path))
-    assert expected[f"{QKV}.diff"].any() and expected[f"{QKV}.diff_b"].any()
+    assert expected[f"{QKV}.diff"].any()
+    assert expected[f"{QKV}.diff_b"].any()
     assert {type(tensor) for tensor in found.values()} == {torch.Tensor}
     torch.testing.assert_close(found, expected)
 
@@ -210,10 +211,6 @@ def test_a_live_model_gets_other_weights_and_keeps_its_patches(flux, other, mode
     before = sample(patched(tiny_models.load_dense(original), *WITH_BIAS))
     after = sample(patched(tiny_models.load_dense(original | {f"{QKV[16:]}.weight": values}), *WITH_BIAS))
 
-    def replace(key, weight):
-        assert_same(weights.decoded(weight, torch.float32), original[key[16:]])
-        return ggml.from_blocks(blocks, "Q8_0", weight.shape) if key == f"{QKV}.weight" else None
-
     with fake_gpu.MODES[mode](flux.size):
         loaders = {
             "dense": lambda: tiny_models.load_dense(original),
@@ -222,7 +219,7 @@ def test_a_live_model_gets_other_weights_and_keeps_its_patches(flux, other, mode
         }
         model = patched(loaders[source](), *WITH_BIAS)
         first = sample(model)
-        rebuilt = rebuilding.rebuilt(model, replace, "exact")
+        rebuilt = rebuilding.rebuilt(model, {f"{QKV}.weight": ggml.from_blocks(blocks, "Q8_0", (384, 128))}, "exact")
         assert_same(sample(rebuilt), after)
         assert_same(sample(rebuilt.clone(force_deepcopy=True, disable_dynamic=True)), after)
         assert_same(sample(model), first if source == "native" else before)

@@ -108,7 +108,8 @@ KEEPERS = {
 def test_the_blocks_are_kept(name):
     weight, dense = pair()
     found = KEEPERS[name](weight)
-    assert torch.equal(ggml.blocks(found), ggml.blocks(weight)) and found.nbytes == N * K // 32 * 18
+    assert torch.equal(ggml.blocks(found), ggml.blocks(weight))
+    assert found.nbytes == N * K // 32 * 18
     assert torch.equal(found.dequantize(), KEEPERS[name](dense))
     if name in ("copy", "clone", "deepcopy"):
         assert found.data_ptr() != weight.data_ptr()
@@ -189,9 +190,8 @@ def test_a_tensor_from_outside_inference_mode_works_inside():
     with torch.inference_mode(False):
         weight, dense = pair()
     with torch.inference_mode():
-        assert torch.equal(weight.t().dequantize(), dense.T) and torch.equal(
-            weight.detach().half()[:2] + 0, dense[:2].half()
-        )
+        assert torch.equal(weight.t().dequantize(), dense.T)
+        assert torch.equal(weight.detach().half()[:2] + 0, dense[:2].half())
 
 
 def test_gradients_reach_the_input():
@@ -216,6 +216,7 @@ def test_from_blocks_shares_memory_and_checks_its_input():
 def test_quantize_round_trips(shape):
     source = noise(*shape).bfloat16()
     weight = ggml.quantize(source, "Q6_K")
-    assert weight.shape == shape and weight.dtype == torch.bfloat16
+    assert weight.shape == shape
+    assert weight.dtype == torch.bfloat16
     assert 0 < (weight.dequantize().float() - source).norm() / source.float().norm() < 0.02
     assert torch.equal(ggml.blocks(weight.requantize_from_float(source, scale="recalculate")), ggml.blocks(weight))

@@ -52,7 +52,8 @@ def test_blocks_are_read_from_the_file_once_and_again_after_eviction(flux):
         first = sample(model)
         assert gpu.read == sum(layer.weight.nbytes for layer in packed_layers(model.model).values() if is_paged(layer))
         once = gpu.streamed
-        assert torch.equal(sample(model), first) and gpu.streamed == once
+        assert torch.equal(sample(model), first)
+        assert gpu.streamed == once
         assert model.partially_unload(model.offload_device, once // 2) >= once // 2
         assert torch.equal(sample(model), first)
         assert once * 1.4 < gpu.streamed < once * 1.7
@@ -142,7 +143,8 @@ def test_factors_that_dynamic_vram_cannot_evict_keep_to_a_share_of_the_device(fl
         for _ in range(2):
             seen.clear()
             assert torch.equal(sample(model), expected[0])
-            assert seen == {(1, factors * in_use)} and model._factor_bytes() == factors * idle
+            assert seen == {(1, factors * in_use)}
+            assert model._factor_bytes() == factors * idle
             assert bool(layer.branches) == (idle or not in_use)
             assert_same(layer(x), expected[1])  # a caller that does not load the model first still gets the LoRA
 
@@ -167,7 +169,9 @@ def test_any_family_is_prefetched_by_block(family, tmp_path):
         for layer in filter(is_paged, in_blocks):
             layer.register_forward_pre_hook(lambda layer, _: early.append(hasattr(layer, "_prefetch")))
         assert torch.equal(run(model), expected)
-        assert early and all(early) and gpu.pins == 0
+        assert early
+        assert all(early)
+        assert gpu.pins == 0
 
 
 def test_transfers_overlap_the_block_before(flux):

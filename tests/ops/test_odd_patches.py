@@ -12,6 +12,7 @@ from comfy_nibble.loaders.model import load_model
 from comfy_nibble.ops import ggml
 from comfy_nibble.tests.support import host_models
 from comfy_nibble.tests.support.host_models import (
+    MISFITS,
     MLP,
     PLAIN,
     PROJ,
@@ -91,17 +92,6 @@ def test_a_lora_of_rank_1_is_folded_into_a_thin_layer(shape):
     assert_same(found, x @ (weight.dequantize() + up @ down).T)
 
 
-MISFITS = {
-    "LoRA": lora(MLP, 64, 64),
-    "DoRA's norms": lora(MLP, 512, 128, dora_scale=noise(7, 1)),
-    "LoHa": loha(MLP, 64, 64, 2, 2),
-    "LoKr": named(MLP, lokr_w1=noise(3, 4), lokr_w2=noise(64, 32)),
-    "OFT": named(MLP, oft_blocks=noise(3, 16, 16)),
-    "diff": named(MLP, diff=noise(64, 64)),
-    "bias diff": named(MLP, diff_b=noise(64)),
-}
-
-
 FITS = {
     "OFT": named(MLP, oft_blocks=noise(32, 16, 16), alpha=torch.tensor(0.5)),
     "BOFT": named(MLP, oft_blocks=noise(2, 32, 16, 16), alpha=torch.tensor(0.5)),
@@ -126,5 +116,6 @@ def test_a_misfit_is_logged_once_and_the_other_patches_run_as_before(flux, kind,
     with caplog.at_level(logging.WARNING):
         model = patched(load_model(flux.path, "exact"), *files)
         assert_same(sample(model, steps=3), expected)
-    assert sum(MLP in message for message in caplog.messages) == 1 and PROJ not in caplog.text
+    assert sum(MLP in message for message in caplog.messages) == 1
+    assert PROJ not in caplog.text
     assert not model.get_model_object(MLP).must_merge()

@@ -3,6 +3,7 @@
 from types import SimpleNamespace
 
 import comfy.hooks
+import comfy.lora
 import comfy.model_management
 import comfy.sample
 import comfy.sd
@@ -18,10 +19,8 @@ from comfy_nibble.tests.support.host_models import (
     BESIDE,
     MERGED,
     MLP,
-    PATCHES,
     PLAIN,
     QKV,
-    SIZES,
     SLICES,
     assert_differ,
     assert_same,
@@ -30,50 +29,9 @@ from comfy_nibble.tests.support.host_models import (
     patched,
     sample,
 )
+from comfy_nibble.tests.support.patch_session import actions, scheduled
 
 as_in_a_node = host_models.as_in_a_node
-
-
-def scheduled(file):
-    hooks, keyframes = comfy.hooks.create_hook_lora(file, 0.7, 0), comfy.hooks.HookKeyframeGroup()
-    for start, strength in ((0.0, 1.0), (0.3, 0.0), (0.6, 0.5)):
-        keyframes.add(comfy.hooks.HookKeyframe(strength, start))
-    hooks.set_keyframes_on_hooks(keyframes)
-    return hooks
-
-
-def two_prompts(model):
-    positive, negative = (tiny_models.conditioning("flux", seed, 3, **SIZES) for seed in (0, 1))
-    positive[0][1]["hooks"] = comfy.hooks.create_hook_lora(PLAIN, 0.7, 0)
-    negative[0][1]["hooks"] = comfy.hooks.create_hook_lora(MERGED["diff"][1], 0.7, 0)
-    start = noise(1, 16, 4, 4, scale=1)
-    return comfy.sample.sample(model, start, 2, 2.0, "euler", "simple", positive, negative, start, disable_pbar=True)
-
-
-def actions(load):
-    """What a user does, in one sitting, so that each result also shows that the one before left no trace."""
-    model = load()
-    yield "no patch", sample(model)
-    for name, files in PATCHES.items():
-        yield name, sample(patched(model, *files))
-    with_lora = patched(model, PLAIN)
-    yield "another strength", sample(patched(model, PLAIN, strength=-0.5))
-    sample(with_lora)
-    with_lora.partially_unload(with_lora.offload_device, 300_000)  # as when a VAE needs the room
-    yield "after a partial unload", with_lora.get_model_object(QKV)(noise(2, 128))
-    comfy.model_management.unload_all_models()
-    yield "after a reload", sample(with_lora)
-    yield "bypass LoRA", sample(comfy.sd.load_bypass_lora_for_models(with_lora, None, PLAIN, 0.5, 0)[0])
-    wrapped = with_lora.clone()
-    wrapped.add_weight_wrapper(f"{QKV}.weight", lambda weight: weight * 0.5)
-    yield "weight wrapper", sample(wrapped)
-    yield "hook LoRA", sample(with_lora, hooks=comfy.hooks.create_hook_lora(lora(QKV, 384, 128, 2), 0.7, 0))
-    yield "hook removed", sample(with_lora)
-    yield "hook schedule", sample(model, 4, hooks=scheduled(PLAIN))
-    yield "two hook groups", two_prompts(model)
-    target = {f"{MLP}.weight": noise(512, 128)}
-    yield "model as a hook", sample(model, hooks=comfy.hooks.create_hook_model_as_lora(target, None, 0.6, 0))
-    yield "everything removed", sample(model)
 
 
 @pytest.fixture(scope="module", params=["gguf", "fp8"])
@@ -174,6 +132,42 @@ def test_a_lora_that_widens_a_layer_comes_and_goes(twins, mode):
 
 def test_a_lora_of_the_wrong_shape_is_skipped_as_in_comfyui(twins):
     assert_same(sample(patched(load_model(twins.path, "exact"), lora(QKV, 100, 64))), twins.expected["no patch"])
+
+
+@pytest.mark.parametrize("mode", ["cpu", "streamed"])
+def test_a_lora_can_scale_the_weight_that_it_patches(twins, mode):
+    def weakened(model):
+        model = model.clone()
+        adapters = comfy.lora.load_lora(PLAIN, comfy.lora.model_lora_keys_unet(model.model, {}))
+        assert model.add_patches(adapters, strength_patch=0.8, strength_model=0.5)
+        return sample(model)
+
+    expected = weakened(tiny_models.load_dense(twins.values))
+    assert_differ(expected, twins.expected["LoRA"])
+    with fake_gpu.MODES[mode](twins.path.stat().st_size):
+        assert_same(weakened(load_model(twins.path, "exact")), expected)
+
+
+@pytest.mark.parametrize("mode", ["cpu", "novram"])
+@pytest.mark.parametrize("files", [[lora(MLP, 512, 128)], MERGED["diff"]], ids=["beside", "merged"])
+def test_the_patches_of_a_smoothed_layer_see_the_smoothed_input(tmp_path, files, mode):
+    path = tmp_path / "nvfp4.safetensors"
+    smoothing = noise(128, scale=1).exp()
+    extra = {f"{MLP.removeprefix('diffusion_model.')}.pre_quant_scale": smoothing}
+    values = host_models.write_native(
+        path, host_models.flux_weights() | extra, "nvfp4", full_precision_matrix_mult=True
+    )
+    dense = patched(tiny_models.load_dense({key: values[key] for key in values.keys() - extra.keys()}), *files)
+    comfy.model_management.load_models_gpu([dense])
+    x = noise(3, 128)
+    expected = dense.get_model_object(MLP)(x * smoothing)
+    with fake_gpu.MODES[mode](0):
+        model = patched(load_model(path, "exact"), *files)
+        comfy.model_management.load_models_gpu([model])
+        assert_same(model.get_model_object(MLP)(x), expected)
+        saved = model.model_state_dict_for_saving()
+    assert f"{MLP}.pre_quant_scale" not in saved
+    assert_same(x @ saved[f"{MLP}.weight"].T + saved[f"{MLP}.bias"], expected)
 
 
 @pytest.fixture(scope="module")

@@ -1,5 +1,6 @@
 """A file that is written to while we read it. The writers are threads, which a lease holds as it does `cp`."""
 
+import contextlib
 import os
 import shutil
 import subprocess
@@ -151,7 +152,8 @@ def test_a_writer_is_let_in_though_the_file_is_open_twice(path, other):
 def test_a_layer_is_guarded_outside_its_model(path, other):
     model = load_model(path)
     threads = within_a_layer(model, truncate, path, other)
-    model.get_model_object(MLP)(torch.ones(2, 128))
+    with contextlib.suppress(ModelFileError):  # the writer is let in as the call ends, and may beat its last check
+        model.get_model_object(MLP)(torch.ones(2, 128))
     threads[0].join()
     with pytest.raises(ModelFileError, match=CHANGED):
         model.get_model_object(MLP)(torch.ones(2, 128))

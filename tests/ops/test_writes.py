@@ -73,7 +73,8 @@ def test_every_write_to_a_stored_weight_raises(kind, inference):
                     silent.append(name)
                 except RuntimeError:
                     pass
-        assert not silent and layer(X).equal(before)
+        assert not silent
+        assert layer(X).equal(before)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -81,7 +82,8 @@ def test_data_takes_a_moved_copy_and_the_advice_of_its_refusal_works(kind):
     layer = loaded(kind)
     before, moved = layer(X), weights.moved(layer.weight, torch.device("cpu"), copy=True)
     layer.weight.data = moved
-    assert layer.weight.data_ptr() == moved.data_ptr() and layer(X).equal(before)
+    assert layer.weight.data_ptr() == moved.data_ptr()
+    assert layer(X).equal(before)
     with pytest.raises(RuntimeError, match="layer.weight = torch.nn.Parameter"):
         layer.weight.data = -VALUES
     layer.weight = torch.nn.Parameter(-VALUES, requires_grad=False)

@@ -104,6 +104,15 @@ _OTHERS = {
 MERGED = {name: [lora(MLP, 512, 128), file, lora(MLP, 512, 128, 2)] for name, file in _OTHERS.items()}
 PATCHES = BESIDE | MERGED | {"DoRAs by rows, among LoRAs and on a slice": DORAS}
 PATCHES |= {"large LoHa alone": [_OTHERS["large LoHa"]], "small LoHas, among LoRAs and on a slice": LOHAS}
+MISFITS = {
+    "LoRA": lora(MLP, 64, 64),
+    "DoRA's norms": lora(MLP, 512, 128, dora_scale=noise(7, 1)),
+    "LoHa": loha(MLP, 64, 64, 2, 2),
+    "LoKr": named(MLP, lokr_w1=noise(3, 4), lokr_w2=noise(64, 32)),
+    "OFT": named(MLP, oft_blocks=noise(3, 16, 16)),
+    "diff": named(MLP, diff=noise(64, 64)),
+    "bias diff": named(MLP, diff_b=noise(64)),
+}
 
 
 DEEP_CLONES = {

@@ -11,9 +11,9 @@ from comfy_nibble.loaders.model import load_model
 from comfy_nibble.quantize.calibration import probes, sampling
 from comfy_nibble.tests.kernels import test_feedback
 from comfy_nibble.tests.nodes import test_calibration_nodes
-from comfy_nibble.tests.ops.test_patches import actions
 from comfy_nibble.tests.support import host_models, other_device, tiny_models
 from comfy_nibble.tests.support.host_models import PLAIN, assert_same, patched, sample
+from comfy_nibble.tests.support.patch_session import actions
 from comfy_nibble.tests.support.references import tame_weight
 
 as_in_a_node, flux = host_models.as_in_a_node, host_models.flux
@@ -73,7 +73,8 @@ def test_error_feedback_finds_its_tensors_on_the_device(name, monkeypatch):
     expected = encode_with_feedback(weight, FORMATS[name], chunks)
     with other_device.device("resident", 0):
         found = encode_with_feedback(weight, FORMATS[name], chunks, other_device.DEVICE)
-    assert found.blocks.is_cpu and found.relative_error == pytest.approx(expected.relative_error, rel=0.1)
+    assert found.blocks.is_cpu
+    assert found.relative_error == pytest.approx(expected.relative_error, rel=0.1)
 
 
 def test_calibrating_finds_its_tensors_on_the_device(flux, monkeypatch):
