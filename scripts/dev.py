@@ -15,6 +15,7 @@ VENV = ROOT / ".venv"
 PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 INSTALLED = VENV / "installed.txt"  # the requirements of the last installation that finished
 CONSTRAINTS = ROOT / "tests" / "constraints.txt"
+SIDE_BY_SIDE = ("--numprocesses=logical", "--maxprocesses=4", "--dist=loadscope")  # a later `-n 0` undoes it
 PIP = (PYTHON, "-m", "pip", "--disable-pip-version-check")
 FETCHED_COMFYUI = ROOT / ".comfyui"
 LLAMA_CPP = ROOT / ".llama-cpp"  # its converter and vocabularies, for the tests of text encoders
@@ -118,7 +119,8 @@ def main() -> None:
         call(PYTHON, "-m", "ruff", "check", cwd=ROOT)
         call(PYTHON, "-m", "ruff", "format", "--check", cwd=ROOT)
         check_types()
-        call(PYTHON.with_stem("pytest"), *rest, cwd=ROOT)  # `-m pytest` would put our folders on the path
+        # `-m pytest` would put our folders on the path.
+        call(PYTHON.with_stem("pytest"), *SIDE_BY_SIDE, *rest, cwd=ROOT)
     elif args.command == "bench":
         run_module(f"benchmarks.{args.name}", *rest, variables=WARM_HEAP)
     else:

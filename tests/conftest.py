@@ -1,9 +1,13 @@
+import gc
 import os
 import runpy
 import sys
 from pathlib import Path
 
 import pytest
+
+if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):  # before torch is imported, or they fight for the cores
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, os.cpu_count() // int(workers))))
 
 ROOT = Path(__file__).resolve().parents[1]
 # `python -m pytest` puts the root on the path, where our folders would hide other packages.
@@ -20,6 +24,11 @@ sys.path.insert(0, os.environ["COMFYUI_PATH"])
 from comfy.cli_args import args  # noqa: E402
 
 args.cpu = True  # read once, when comfy.model_management is first imported
+
+
+def pytest_collection_finish():
+    """ComfyUI collects garbage at each load, which takes half a second with all these modules to look through."""
+    gc.freeze()
 
 
 def forbid_skip(report):
