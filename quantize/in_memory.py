@@ -7,6 +7,7 @@ from functools import partial
 import torch
 
 from comfy_nibble.loaders.building import rebuilding
+from comfy_nibble.loaders.building.replacement_layers import NewWeight
 from comfy_nibble.ops import ggml
 from comfy_nibble.ops.host import adapters, patch_history
 from comfy_nibble.ops.host.adapters import Patch
@@ -47,7 +48,7 @@ def quantized(
 
     encoder = Encoder(plan, progress)
     kept_share = baking.require_kept(plan, encoder.tick)
-    new_weights: dict[str, rebuilding.NewWeight] = {}
+    new_weights: dict[str, NewWeight] = {}
     for step in steps:
         if step.copies:
             encoder.run(step, lambda tensors: None)  # for the progress and the report
@@ -80,7 +81,7 @@ def _count_to_last_merge(stack: Sequence[Patch]) -> int:
     return count
 
 
-def _collect(new_weights: dict[str, rebuilding.NewWeight], key: str, tensors: Iterator[OutputTensor]) -> None:
+def _collect(new_weights: dict[str, NewWeight], key: str, tensors: Iterator[OutputTensor]) -> None:
     weight, *companions = tensors
     if companions:  # a layer in one of ComfyUI's formats, whose tensors are one chunk each
         new_weights[key] = {part.name.rpartition(".")[2]: next(iter(part.chunks)) for part in (weight, *companions)}

@@ -82,7 +82,7 @@ def on_load(source: Source, preset: Preset) -> Plan:
     """A loader's `quantize` is there to save memory, so it takes in a checkpoint's large text encoders too."""
     if source.family.name == families.CLIP.name and preset.type not in FLOATS:
         raise NothingToQuantizeError(f"{source.name} is a CLIP, which is small and loses much. Use it as it is.")
-    by_name = {}
+    by_name: dict[str, Step] = {}
     for model in sources.models_in(source):
         draft = _draft(model, preset, Recipe(), preset.container)
         by_name |= {step.weight.name: step for step in draft.steps}

@@ -7,6 +7,7 @@ can each run a recorder, and add their sums at the end.
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack, nullcontext
 from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -21,10 +22,10 @@ _LOUDNESS = 0.25  # well above bfloat16's rounding, and still in the range where
 _PHASE = 0.8  # radians. With more, neighbouring tokens' noise is less alike than their real errors are
 
 
-def linear_layers(model: torch.nn.Module) -> dict[str, torch.nn.Module]:
+def linear_layers(model: torch.nn.Module) -> dict[str, torch.nn.Linear]:
     """By their weight's name. ComfyUI's and other packs' Linear layers need not be torch's."""
     return {
-        f"{name}.weight": layer
+        f"{name}.weight": cast(torch.nn.Linear, layer)
         for name, layer in model.named_modules()
         if any(kind.__name__ == "Linear" for kind in type(layer).__mro__) and hasattr(layer, "in_features")
     }

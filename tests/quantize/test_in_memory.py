@@ -6,6 +6,7 @@ import gguf
 import pytest
 import torch
 
+from comfy_nibble.kernels.formats import FORMATS
 from comfy_nibble.loaders.model import load_model
 from comfy_nibble.ops import ggml, weights
 from comfy_nibble.quantize import in_memory, presets, recipes
@@ -29,18 +30,16 @@ def test_pointwise_convolutions_and_tables_are_quantized_as_in_a_file(tmp_path, 
     all_families.shrink_detection(monkeypatch, "ACEStep")
     tensors = all_families.state_dict("ACEStep")
     path = saved(tmp_path / "ace.safetensors", tensors)
-    rule = "lyric_embs = Q8_0"
-    planned = {step.weight.name: step.weight.role for step in plan_for(path, "Q8_0", rule).steps if step.type == "Q8_0"}
+    rules = "lyric_embs = Q8_0\ninverted_conv = Q8_0\npoint_conv = Q8_0"  # at this size, the preset would keep them
+    steps = plan_for(path, "Q8_0", rules).steps
+    planned = {step.weight.name: step.weight.role for step in steps if step.type == "Q8_0"}
     assert {Role.POINTWISE, Role.TABLE} < set(planned.values())
 
-    model, _ = in_memory.quantized(LOADERS[loader](path), Q8_0, recipes.parse(rule), "exact")
+    model, _ = in_memory.quantized(LOADERS[loader](path), Q8_0, recipes.parse(rules), "exact")
 
     held = dict(model.model.diffusion_model.named_parameters())
-    decoded = {
-        name: decoded_by_gguf_py(weight)
-        for name, weight in held.items()
-        if weights.is_in_blocks(weight) and weights.block_format(weight).name == "Q8_0"
-    }
+    in_q8_0 = [name for name, weight in held.items() if weights.block_format(weight) is FORMATS["Q8_0"]]
+    decoded = {name: decoded_by_gguf_py(held[name]) for name in in_q8_0}
     assert decoded.keys() == planned.keys()
     assert max(relative_error(values, tensors[name].float()) for name, values in decoded.items()) < 0.01
     dense = LOADERS["comfyui"](path)

@@ -69,7 +69,7 @@ def test_a_kill_at_any_stage_leaves_the_source_and_the_old_output(tmp_path, sour
                     publishing.sweep(tmp_path)
                 [partial] = contents(tmp_path).keys() - before.keys()  # and no sweep takes a running process's file
                 assert before.items() <= contents(tmp_path).items()
-                assert (tmp_path / partial).suffix not in opening.CONTAINERS
+                assert (tmp_path / partial).suffix not in file_names.CONTAINERS
                 if stage == "_name":
                     break
                 print(file=process.stdin, flush=True)
@@ -278,6 +278,8 @@ def test_an_entry_stays_while_comfyui_may_load_it_again(tmp_path, root):
 
 
 BUILDS_SLOWLY_AND_HOLDS = """
+from comfy_nibble.commands import comfyui
+comfyui.make_importable()
 from comfy_nibble.quantize import cache
 stops = [True]
 
