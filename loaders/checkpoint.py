@@ -39,7 +39,7 @@ def load_checkpoint(
                 # ComfyUI would try it as a bare model too, but without our layers.
                 return load_model(file.path, compute), None, comfy.sd.VAE(sd={})
             tensors = loading.offer(_pipeline(file, denoiser, loading))
-            with mistral.converter_for_comfyui(tensors):
+            with mistral.converter_if_needed(tensors):
                 model, clip, autoencoder, _ = comfy.sd.load_state_dict_guess_config(
                     tensors,
                     output_model="model" in parts,
@@ -79,7 +79,7 @@ def load_part(
 
 
 def _pipeline(file: ModelFile, denoiser: StateDict, loading: Loading) -> StateDict:
-    """The denoiser under ComfyUI's prefix, and the rest. That includes conditioners, which ComfyUI reads to build it."""
+    """The denoiser under ComfyUI's prefix, and the rest, with the conditioners that ComfyUI reads to build it."""
     in_denoiser = {tensor.name for tensor in dialects.diffusion_tensors(file).values()}
     rest = {name: tensor for name, tensor in file.tensors.items() if name not in in_denoiser}
     state_dict = tokenizers.as_bytes(loading.read(file, rest))

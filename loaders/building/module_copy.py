@@ -29,7 +29,8 @@ def copied(model: _Model, substitutes: Mapping[int, object]) -> _Model:
     """A deep copy. `substitutes` says, by the id of a module or any other object, what stands for it in the copy."""
     modules = list(model.modules())
     declared = set(vars(Module()))
-    for module_class in {type(module) for module in modules}:
+    classes: set[type] = {type(module) for module in modules}
+    for module_class in classes:
         declared |= _names_assigned_by(module_class)
     own = {id(module) for module in modules}
 

@@ -114,7 +114,7 @@ def _copy(model: BaseModel, new_weights: Mapping[str, NewWeight]) -> BaseModel:
     for key, module in _by_key(model).items():
         if key in new_weights:
             substitutes[id(module)] = replacement_layers.replacement(module, new_weights[key])
-        elif replacement_layers.is_linear(module) or (module in packed and replacement_layers.can_replace(module)):
+        elif replacement_layers.is_linear(module) or (module in packed and replacement_layers.has_counterpart(module)):
             substitutes[id(module)] = replacement_layers.replacement(module, replacement_layers.weight_of(module))
     copied = module_copy.copied(model, substitutes)
     model_state.of(copied).error_share = model_state.of(model).error_share

@@ -19,7 +19,7 @@ _CONVOLUTION = ("in_channels", "out_channels", "kernel_size", "stride", "padding
 _ARGUMENTS = {
     "Linear": ("in_features", "out_features"),
     "MoEExperts": ("num_experts", "in_features", "out_features"),
-    "Embedding": ("num_embeddings", "embedding_dim", "padding_idx"),
+    "Embedding": ("num_embeddings", "embedding_dim", "padding_idx", "max_norm"),
     "Conv1d": _CONVOLUTION,
     "Conv2d": _CONVOLUTION,
     "Conv3d": _CONVOLUTION,
@@ -28,23 +28,25 @@ _ARGUMENTS = {
 }
 
 
-def is_linear(layer: Module) -> bool:
-    return type(layer).__name__ == "Linear" and can_replace(layer)
-
-
-def can_replace(layer: Module) -> bool:
-    """Whether a layer of ours does the same, and would keep a weight packed. A model's own subclass may do more."""
+def has_counterpart(layer: Module) -> bool:
+    """Whether a layer of ours does the same. A model's own subclass may do more."""
     kind = type(layer)
     if kind.__name__ not in _ARGUMENTS or not host_layers.is_castable(layer):
         return False
     is_from_the_operations = kind.__module__ in (comfy.ops.__name__, layers.__name__)
     if not is_from_the_operations and kind.__name__ != "Linear":  # other packs have Linears of their own
         return False
-    if layer._parameters.get("weight") is None:  # such as a normalized weight, which is computed
-        return False
-    if isinstance(layer, nn.Embedding):
-        return layer.num_embeddings > layers.POSITIONS and layer.max_norm is None
-    return True
+    return layer._parameters.get("weight") is not None  # a normalized weight is computed instead
+
+
+def is_linear(layer: Module) -> bool:
+    return type(layer).__name__ == "Linear" and has_counterpart(layer)
+
+
+def can_replace(layer: Module) -> bool:
+    """Whether its counterpart would keep a new weight packed."""
+    is_small_table = isinstance(layer, nn.Embedding) and layer.num_embeddings <= layers.POSITIONS
+    return has_counterpart(layer) and not is_small_table
 
 
 def weight_of(layer: Module) -> NewWeight:

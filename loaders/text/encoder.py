@@ -115,13 +115,13 @@ def load_text_encoder(
         state_dicts = [dict(encoder.tensors) for encoder in encoders]
         state_dicts.sort(key=lambda tensors: "spiece_model" not in tensors)
         try:
-            with mistral.converter_for_comfyui(*state_dicts):
+            with mistral.converter_if_needed(*state_dicts):
                 clip = comfy.sd.load_text_encoder_state_dicts(
                     state_dicts,
-                    embedding_directory=embedding_directory,
-                    clip_type=comfy.sd.CLIPType[clip_type.upper()],
-                    model_options=clip_building.options(loading) | (model_options or {}),
-                    disable_dynamic=disable_dynamic,
+                    embedding_directory,
+                    comfy.sd.CLIPType[clip_type.upper()],
+                    clip_building.options(loading) | (model_options or {}),
+                    disable_dynamic,
                 )
             for encoder in encoders:
                 _require_used(encoder, loading.ledger, clip_type)

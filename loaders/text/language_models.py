@@ -28,7 +28,7 @@ class LanguageModelSupervisor:
         self.nan_guard.check(logits.max())
 
     def logits(self, last: Tensor, output_layer: Module | None, table: Module, block_layer: Module) -> Tensor | None:
-        """ComfyUI's own decodes the whole table for each token, unless it is unpatched and of the activations' dtype."""
+        """ComfyUI's own decodes the whole table for each token, unless it is unpatched and of the input's dtype."""
         self._require(TEXT)
         if output_layer is not None:
             logits: Tensor = output_layer(last)

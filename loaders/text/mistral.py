@@ -12,15 +12,18 @@ from typing import Any
 from comfy_nibble.loaders.text.tokenizers import WORDS
 
 
+def converter_if_needed(*state_dicts: Iterable[str]) -> contextlib.AbstractContextManager[None]:
+    """For the time in which ComfyUI loads these."""
+    has_tekken = any(name.endswith("tekken_model") for names in state_dicts for name in names)
+    return converter_for_comfyui() if has_tekken else contextlib.nullcontext()
+
+
 @contextlib.contextmanager
-def converter_for_comfyui(*state_dicts: Iterable[str]) -> Iterator[None]:
-    """While ComfyUI loads these, transformers' converter takes a vocabulary, as it used to, as well as a file.
+def converter_for_comfyui() -> Iterator[None]:
+    """For a while, transformers' converter takes a vocabulary, as it used to, as well as a file.
 
     ComfyUI imports the converter at each call, and neither library has a hook to give it another.
     """
-    if not any(name.endswith("tekken_model") for names in state_dicts for name in names):
-        yield
-        return
     try:
         from transformers.integrations import mistral
     except ImportError:  # an early transformers, where ComfyUI looks elsewhere

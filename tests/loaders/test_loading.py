@@ -130,7 +130,7 @@ def test_an_fp8_option_leaves_the_weights_as_they_are(flux, monkeypatch):
     [("float8_e5m2", False), ("float8_e4m3fn", True), ("int8_tensorwise", True), ("nvfp4", False), ("mxfp8", False)],
 )
 def test_a_native_format_takes_comfyuis_route_and_an_exact_lora(tmp_path, monkeypatch, mode, kind, matmul):
-    monkeypatch.setattr(host, "supports_fp8_compute", lambda *_: matmul)
+    monkeypatch.setattr(host, "supports_fp8_compute", lambda device=None: matmul)
     path, x = tmp_path / "flux.safetensors", noise(1, 5, 128, scale=1)
     host_models.write_native(path, host_models.flux_weights(), kind)
     theirs = comfy.sd.load_diffusion_model(str(path))
@@ -150,7 +150,7 @@ def test_a_native_format_takes_comfyuis_route_and_an_exact_lora(tmp_path, monkey
 def test_unscaled_fp8_uses_the_fp8_matmul_when_comfyui_is_told_to(tmp_path, monkeypatch):
     path, tensors = tmp_path / "flux.safetensors", host_models.flux_weights()
     safetensors.torch.save_file({key: value.to(FP8[0]) for key, value in tensors.items()}, path)
-    monkeypatch.setattr(host, "supports_fp8_compute", lambda *_: True)
+    monkeypatch.setattr(host, "supports_fp8_compute", lambda device=None: True)
     exact = load_model(path).get_model_object(QKV)(noise(5, 128))
     monkeypatch.setattr(args, "fast", {PerformanceFeature.Fp8MatrixMultiplication})
     expected = comfy.sd.load_diffusion_model(str(path)).get_model_object(QKV)(noise(5, 128))

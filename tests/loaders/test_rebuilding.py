@@ -13,6 +13,7 @@ from comfy_nibble.loaders import origin
 from comfy_nibble.loaders.building import module_copy, rebuilding, replacement_layers
 from comfy_nibble.loaders.model import load_model
 from comfy_nibble.ops import ggml, weights
+from comfy_nibble.ops.modules import layers
 from comfy_nibble.tests.support import all_families, fake_gpu, gguf_files, host_models, tiny_models
 from comfy_nibble.tests.support.host_models import assert_differ, assert_same, noise, sample
 
@@ -60,6 +61,7 @@ def test_a_method_that_another_pack_replaced_in_place_is_copied(flux):
 
 # Stable Cascade takes 20 seconds to build.
 @pytest.mark.parametrize("family", [name for name in all_families.FAMILIES if "Cascade" not in name])
+@pytest.mark.filterwarnings("ignore:To copy construct", "ignore:__array_wrap__")  # ComfyUI's, in the x4 upscaler
 def test_a_copy_has_all_that_a_new_model_has(family, monkeypatch):
     monkeypatch.setattr(all_families.NumberConditioner, "load_state_dict", lambda *_, **__: None)
     config = all_families.config_of(family, small=True)
@@ -110,6 +112,26 @@ def test_an_expert_bank_of_comfyuis_is_replaced():
     bank.weight = torch.nn.Parameter(torch.empty(3, 32, 64))
     x = noise(5, 64)
     assert_replaced(bank, lambda layer: layer.expert_linear(x, 2))
+
+
+@pytest.mark.parametrize("kind", ["small table", "large table", "bank"])
+def test_a_native_table_or_bank_is_copied_with_its_scale(flux, kind):
+    model = load_model(flux.path, "exact")
+    is_bank = kind == "bank"
+    layer = layers.MoEExperts(3, 64, 32) if is_bank else layers.Embedding(77 if kind == "small table" else 5000, 32)
+    codes = noise(*layer.weight.shape).to(torch.float8_e4m3fn)
+    marker = weights.marker_tensor({"format": "float8_e4m3fn", "full_precision_matrix_mult": True})
+    scale = torch.full((3,) if is_bank else (), 0.5)
+    layer.load_state_dict({"weight": codes, "weight_scale": scale, "comfy_quant": marker}, strict=False)
+    model.model.diffusion_model.extra = layer
+
+    copied = rebuilding.rebuilt(model, {}, "exact").model.diffusion_model.extra
+
+    assert copied.state_dict()["weight_scale"].equal(scale)
+    if is_bank:
+        assert_same(copied.expert_linear(torch.eye(64), 2), 0.5 * codes[2].float().T)
+    else:
+        assert_same(copied(torch.arange(77)), 0.5 * codes[:77].float())
 
 
 def test_a_models_own_kind_of_convolution_is_left_alone():
