@@ -26,6 +26,7 @@ INPUT_SCALES = ("input_scale", "pre_quant_scale")  # parameters that a layer has
 COMPANIONS = ("comfy_quant", "weight_scale", "weight_scale_2", *INPUT_SCALES, *_OF_GROUPED_INTEGERS)
 RESPELLED = {"scale_weight": "weight_scale", "weight_scale_inv": "weight_scale", "scale_input": "input_scale"}
 
+_MAX_NESTING = 32
 _CODE_BITS = {"nvfp4": 4, "convrot_w4a4": 4, "asym_w4a8_int8": 4, "w6a8_int8": 6}
 _FORMAT_OF: dict[torch.dtype | None, str] = {
     torch.float8_e4m3fn: "float8_e4m3fn",
@@ -293,6 +294,17 @@ def _json(path: Path, key: str, text: str | bytes) -> Marker:
         value = json.loads(text)
     except (ValueError, RecursionError):
         value = None
-    if not isinstance(value, dict):
+    if not isinstance(value, dict) or _nests_too_deep(value):
         raise damaged(path, f"{key!r} is not a JSON object")
     return value
+
+
+def _nests_too_deep(value: object) -> bool:
+    """A marker is written and parsed again deeper in the stack, where what only just parsed here would not."""
+    level = [value]
+    for _ in range(_MAX_NESTING):
+        containers = (
+            item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)
+        )
+        level = [member for container in containers for member in container]
+    return bool(level)

@@ -428,7 +428,11 @@ def test_a_diffusers_unet_keeps_its_fp8_scales(tmp_path):
     assert (found[f"{layer}.weight"] == 1.5).all()
 
 
-@pytest.mark.parametrize("text", [b"{", b"[]", b"\xff\xfe\xfd", b"[" * 200_000], ids=["cut", "list", "bytes", "nested"])
+@pytest.mark.parametrize(
+    "text",
+    [b"{", b"[]", b"\xff\xfe\xfd", b"[" * 200_000, b'{"a":' * 500 + b"0" + b"}" * 500],
+    ids=["cut", "list", "bytes", "endless", "nested"],
+)
 def test_a_marker_that_is_no_json_object_is_the_files_fault(tmp_path, text):
     marker = torch.frombuffer(bytearray(text), dtype=torch.uint8)
     with pytest.raises(ModelFileError, match="^a.safetensors is damaged: 'comfy_quant' is not a JSON object"):
