@@ -152,10 +152,6 @@ def pieces_of(weight: QuantizedTensor) -> list[Tensor]:
     return [piece.read(parts.codes(weight), weight.dtype) for piece in weight.params.pieces]
 
 
-def source(weight: Tensor) -> Tensor:  # OLD
-    return pieces_of(weight)[0] if is_arranged(weight) else weight  # OLD
-
-
 def expert(bank: QuantizedTensor, index: int) -> Tensor:
     """`bank[index]`, sharing its blocks."""
     pieces = tuple(piece.of_expert(index) for piece in bank.params.pieces)

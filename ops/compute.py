@@ -41,10 +41,6 @@ def share_in(metadata: Mapping[str, object]) -> float:
     return float(text) if re.fullmatch(r"0\.[0-9]+", text) else 1.0
 
 
-def share_of(model: object) -> float:  # OLD
-    return getattr(getattr(model, "nibble", None), "error_share", 1.0)  # OLD
-
-
 def wants_fast(compute: str, weights: Iterable[tuple[Format, int]], share: float = 1.0) -> bool:
     """`weights` are the format and the number of weights of each GGML Linear in the model."""
     if compute != "auto":

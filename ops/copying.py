@@ -7,9 +7,6 @@ from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor
 
 from comfy_nibble.ops import parts
-from comfy_nibble.ops.parts import assembled as assembled  # OLD
-from comfy_nibble.ops.parts import format_of as format_of  # OLD
-from comfy_nibble.ops.parts import planes as planes  # OLD
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor

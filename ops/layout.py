@@ -11,7 +11,6 @@ from torch import Tensor
 from comfy_nibble.kernels import routes
 from comfy_nibble.kernels.formats import FORMATS, Format, Packed
 from comfy_nibble.ops import parts
-from comfy_nibble.ops.parts import packed as packed  # OLD
 
 LAYOUT = parts.GGML_LAYOUT
 

@@ -73,7 +73,7 @@ class GuardedTensor(kitchen.QuantizedTensor):
 
 
 GuardedTensor.__name__ = parts.PINNABLE_NAME
-QuantizedTensor = GuardedTensor  # its name in stored pickles
+QuantizedTensor = GuardedTensor  # pickles from the first release name the class so
 
 
 def _mark_as_view(view: kitchen.QuantizedTensor, base: GuardedTensor, is_whole: bool) -> None:

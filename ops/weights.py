@@ -7,8 +7,7 @@
 
 import json
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 from comfy_kitchen.tensor import QuantizedTensor
@@ -246,9 +245,3 @@ def keep(tensors: Iterable[Tensor]) -> None:
     """These are about to be read: see `WatchedFile.keep`."""
     for file in files_of(tensors):
         file.keep()
-
-
-def tensors_in(value: Any) -> Iterator[Tensor]:  # OLD
-    from comfy_nibble.ops.host import adapters  # OLD
-
-    return adapters.tensors_in(value)  # OLD

@@ -36,11 +36,14 @@ class CastLayer(Module):
     _disabled_formats: set[str]
     _resident_bank: tuple[Tensor, Tensor | None] | None
 
-    # Set by a patcher when it loads the layer. The values are what ComfyUI assumes until then.
+    # Set by a patcher when it loads the layer. It is declared for the start-up check, and then given its default.
     comfy_force_cast_weights: bool
     comfy_force_cast_weights = False
 
-    # Newer versions have fused routes that skip `forward`, unless this is set. They suit native formats only.
+
+class UnfusedLayer(CastLayer):
+    """Newer versions have fused routes that skip `forward`, unless this is set. They suit native formats only."""
+
     comfy_force_forward = True
 
 
@@ -71,7 +74,7 @@ def is_loaded_for_good(layer: Module) -> bool:
     return getattr(layer, "comfy_patched_weights", False)
 
 
-def allow_fused_routes(layer: CastLayer, is_allowed: bool) -> None:
+def allow_fused_routes(layer: UnfusedLayer, is_allowed: bool) -> None:
     vars(layer)["comfy_force_forward"] = not is_allowed
 
 

@@ -13,7 +13,6 @@ from torch.nn import Module, Parameter
 from comfy_nibble.ops import sealing, weights
 from comfy_nibble.ops.host import dynamic_vram
 from comfy_nibble.ops.host import layers as host
-from comfy_nibble.ops.host.dynamic_vram import is_paged as is_paged  # OLD
 from comfy_nibble.ops.modules.placement import Placement
 from comfy_nibble.ops.patches.branches import Branch
 from comfy_nibble.ops.weights import parameter
@@ -58,7 +57,7 @@ class _Whereabouts(NamedTuple):
     unpin: tuple[Callable[[], object], ...] = ()
 
 
-class PackedLayer(host.CastLayer):
+class PackedLayer(host.UnfusedLayer):
     """Mixed into one of ComfyUI's layers. If the weight is a plain tensor, the layer is left to ComfyUI."""
 
     native: ClassVar[type[Module] | None] = None  # ComfyUI's class for this layer in its own quantized formats
@@ -81,13 +80,14 @@ class PackedLayer(host.CastLayer):
     def is_packed(self) -> bool:
         return weights.is_quantized(self._parameters["weight"])
 
-    is_stored = is_packed  # OLD
-
     @property
     def home(self) -> Parameter:
         """The weight as it lies in its file, even while a copy is in use; the weight itself if there is no file."""
         home = self._whereabouts.home
-        return self.weight if home is None else home
+        if home is None:
+            home = self._parameters["weight"]  # this runs on each call, and `self.weight` is slow
+        assert home is not None
+        return home
 
     # ---- Loading
 
@@ -375,7 +375,3 @@ class PackedLayer(host.CastLayer):
 def packed_layers(model: Module) -> dict[str, PackedLayer]:
     """By name, the layers whose weights keep their stored bytes."""
     return {name: layer for name, layer in model.named_modules() if isinstance(layer, PackedLayer) and layer.is_packed}
-
-
-Stored = PackedLayer  # OLD
-stored_layers = packed_layers  # OLD

@@ -192,9 +192,6 @@ class PackedPatcher(Installing, Exporting):
             state.on_unload(self.model)
 
 
-Patcher = PackedPatcher  # OLD
-
-
 def _is_denoiser(model: Module) -> bool:
     """Only these are called through `apply_model`, and so through our wrappers."""
     return hasattr(model, "diffusion_model")

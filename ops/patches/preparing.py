@@ -9,8 +9,7 @@ from torch import Tensor
 from comfy_nibble.kernels import low_rank
 from comfy_nibble.ops import weights
 from comfy_nibble.ops.host import adapters
-from comfy_nibble.ops.host.adapters import LoHaFactors, LoRAFactors, Stack
-from comfy_nibble.ops.host.adapters import Patch as Patch  # OLD2
+from comfy_nibble.ops.host.adapters import LoHaFactors, LoRAFactors, Patch, Stack
 from comfy_nibble.ops.modules.packed_layer import LayerPatches, PackedLayer, PatchFunction
 from comfy_nibble.ops.patches import factoring
 from comfy_nibble.ops.patches.factoring import Window

@@ -9,9 +9,8 @@ from comfy_nibble.kernels.encode.feedback import encode_with_feedback
 from comfy_nibble.kernels.formats import FORMATS
 from comfy_nibble.loaders.model import load_model
 from comfy_nibble.quantize.calibration import probes, sampling
-from comfy_nibble.tests.kernels import test_feedback
 from comfy_nibble.tests.nodes import test_calibration_nodes
-from comfy_nibble.tests.support import host_models, other_device, tiny_models
+from comfy_nibble.tests.support import feedback_inputs, host_models, other_device, tiny_models
 from comfy_nibble.tests.support.host_models import PLAIN, assert_same, patched, sample
 from comfy_nibble.tests.support.patch_session import actions
 from comfy_nibble.tests.support.references import tame_weight
@@ -69,7 +68,7 @@ def test_an_fp8_convolution_runs_on_a_device_without_fp8(tmp_path):
 @pytest.mark.parametrize("name", ["Q4_K", "IQ4_NL"])
 def test_error_feedback_finds_its_tensors_on_the_device(name, monkeypatch):
     monkeypatch.setattr("comfy_nibble.kernels.encode._check", lambda *_: None)  # it refuses the device's tensor class
-    weight, chunks = test_feedback.noise(8, 256), test_feedback.factors(test_feedback.inputs(300, 256))
+    weight, chunks = feedback_inputs.noise(8, 256), feedback_inputs.factors(feedback_inputs.inputs(300, 256))
     expected = encode_with_feedback(weight, FORMATS[name], chunks)
     with other_device.device("resident", 0):
         found = encode_with_feedback(weight, FORMATS[name], chunks, other_device.DEVICE)
