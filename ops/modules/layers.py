@@ -121,7 +121,7 @@ class Linear(Matrices, torch.nn.Linear, Mixed.Linear):  # type: ignore[misc]  # 
         with host.without_functions(self):
             y: Tensor = Mixed.Linear.forward(self, x)
         patched_bias = self.patched_bias(x) if bias_functions else None
-        if patched_bias is not None:
+        if patched_bias is not None and self.bias is not None:
             y = y + (patched_bias - self.bias.to(x))
         return y.clone() if x.requires_grad else y  # autograd forbids adding in place to its function's view
 
