@@ -1,4 +1,4 @@
-"""The source's imports point down the table in docs/architecture.md, and only down."""
+"""The source's imports point down the table in docs/internals/architecture.md, and only down."""
 
 import ast
 import subprocess
@@ -33,7 +33,9 @@ def test_the_kernels_do_not_know_comfyui():
 
 
 def test_the_documented_python_api_runs_without_comfyui(tmp_path):
-    example = (ROOT / "docs" / "python.md").read_text(encoding="utf-8").split("```")[1].removeprefix("python")
+    example = (
+        (ROOT / "docs" / "reference" / "python.md").read_text(encoding="utf-8").split("```")[1].removeprefix("python")
+    )
     start = f"import runpy, sys; runpy.run_path({str(ROOT / '__init__.py')!r})\n"
     end = f"assert y.shape == (77, 512) and dense.dtype == torch.bfloat16 and not {COMFYUI!r} & set(sys.modules)"
     subprocess.run([sys.executable, "-I", "-c", start + example + end], cwd=tmp_path, check=True)
