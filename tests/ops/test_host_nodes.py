@@ -95,7 +95,6 @@ def test_the_compute_dtype_can_be_set(flux, mode):
     assert_same(found, full, 1.5 * tiny_models.relative_error(expected, full))
 
 
-@pytest.mark.slow
 def test_a_patched_linear_compiles_without_a_graph_break(flux, other):
     for path in (flux.path, other[0]):
         model = patched(load_model(path, "exact"), *WITH_BIAS, SLICES, *BESIDE["LoKr"])
