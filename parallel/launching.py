@@ -18,7 +18,7 @@ from comfy_nibble.ops.host import worker_process
 from comfy_nibble.parallel import devices as device_lists
 from comfy_nibble.parallel import group, handshake, messages
 from comfy_nibble.parallel.devices import REMOTE, Devices
-from comfy_nibble.parallel.supervisor import Supervisor, Worker
+from comfy_nibble.parallel.supervisor import Worker, WorkerSupervisor
 from comfy_nibble.parallel.worker import WORKER
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ JOINING = 120  # seconds for other machines to connect
 _ACCEPTS_A_SECOND = 5  # between two of them, an interrupt is noticed
 
 
-def launch(devices: Devices, threads: int, supervisor: Supervisor, resources: contextlib.ExitStack) -> None:
+def launch(devices: Devices, threads: int, supervisor: WorkerSupervisor, resources: contextlib.ExitStack) -> None:
     """`supervisor` is given each worker, and `resources` all that must be closed after them, even if this raises."""
     if dist.is_initialized():
         raise NibbleError("Another pack is using torch.distributed in this ComfyUI. Restart it without that pack.")
@@ -86,7 +86,7 @@ def _spawn(rank: int, device: str) -> Worker:
     return Worker(f"Rank {rank} ({device})", line, process)
 
 
-def _accept(rank: int, server: socket.socket, supervisor: Supervisor) -> Worker:
+def _accept(rank: int, server: socket.socket, supervisor: WorkerSupervisor) -> Worker:
     host, port = server.getsockname()
     logging.info("Nibble: waiting on %s:%d for rank %d", host, port, rank)
     server.settimeout(1 / _ACCEPTS_A_SECOND)
@@ -98,7 +98,7 @@ def _accept(rank: int, server: socket.socket, supervisor: Supervisor) -> Worker:
     raise NibbleError(f"Rank {rank} did not connect. Start `nibble worker --connect {host}:{port}` on its machine.")
 
 
-def _await_workers(supervisor: Supervisor) -> None:
+def _await_workers(supervisor: WorkerSupervisor) -> None:
     """Before joining, or a worker that fails on import would leave a thread waiting."""
     while not all(worker.versions for worker in supervisor.workers):
         supervisor.broken.wait(0.02)
@@ -112,7 +112,7 @@ def _await_workers(supervisor: Supervisor) -> None:
             )
 
 
-def _attend(supervisor: Supervisor, resources: contextlib.ExitStack, meet: Callable[[], None]) -> None:
+def _attend(supervisor: WorkerSupervisor, resources: contextlib.ExitStack, meet: Callable[[], None]) -> None:
     """Runs `meet`, but gives up on an interrupt or a worker's end."""
     over = threading.Event()
 

@@ -16,7 +16,7 @@ from comfy_nibble.parallel import group, launching
 from comfy_nibble.parallel.devices import Devices, local_count
 from comfy_nibble.parallel.messages import NO_CALL, Message
 from comfy_nibble.parallel.shards import Shards
-from comfy_nibble.parallel.supervisor import RankError, Supervisor
+from comfy_nibble.parallel.supervisor import RankError, WorkerSupervisor
 
 
 @dataclass
@@ -33,7 +33,7 @@ class SharedModel:
 class Pool:
     def __init__(self, devices: Devices) -> None:
         self.devices = devices
-        self.supervisor = Supervisor()
+        self.supervisor = WorkerSupervisor()
         self.models: weakref.WeakKeyDictionary[BaseModel, SharedModel] = weakref.WeakKeyDictionary()
         self.threads = max(torch.get_num_threads() // local_count(devices), 1)  # for each rank
         self.is_sampling = False

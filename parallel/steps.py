@@ -37,13 +37,13 @@ from comfy_nibble.parallel.shards import is_sharded
 _STAYING = ("wrappers", "callbacks", "uuids", "easycache", "context_window")
 
 
-class _Sampling(NamedTuple):
+class _Running(NamedTuple):
     patcher: ModelPatcher
     devices: Devices
 
 
 _keys = itertools.count(1)
-_sampling: contextvars.ContextVar[_Sampling | None] = contextvars.ContextVar("sampling", default=None)
+_running: contextvars.ContextVar[_Running | None] = contextvars.ContextVar("running", default=None)
 
 # ---- ComfyUI's hooks
 
@@ -57,19 +57,19 @@ def around_model(devices: Devices, executor: Executor, *args: Any, **kwargs: Any
     unrepeatable.refuse_rivals(patcher)
     if is_sharded(patcher.model) and not splittable.blocks_of(patcher.model.diffusion_model):
         return _unsplit_step(patcher, devices, run)
-    token = _sampling.set(_Sampling(patcher, devices))
+    token = _running.set(_Running(patcher, devices))
     try:
         return run()
     finally:
-        _sampling.reset(token)
+        _running.reset(token)
 
 
 def around_network(executor: Executor, *args: Any, **kwargs: Any) -> Any:
     """A wrapper of the diffusion model, which goes innermost: a step cache may skip the model on rank 0 alone."""
-    sampling = _sampling.get()
-    if sampling is None or executor.class_obj is not sampling.patcher.model.diffusion_model:
+    running = _running.get()
+    if running is None or executor.class_obj is not running.patcher.model.diffusion_model:
         return executor(*args, **kwargs)
-    split_step = functools.partial(_split_step, sampling.patcher, sampling.devices)
+    split_step = functools.partial(_split_step, running.patcher, running.devices)
     return networks.with_innermost(executor, split_step)(*args, **kwargs)
 
 

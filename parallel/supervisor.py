@@ -33,7 +33,7 @@ class _Deadline(NamedTuple):
     time: float
 
 
-class Supervisor:
+class WorkerSupervisor:
     """It has a thread that listens to each worker, and one that writes to them all and keeps the time."""
 
     def __init__(self) -> None:

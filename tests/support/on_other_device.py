@@ -9,8 +9,7 @@ from comfy_nibble.kernels.encode.feedback import encode_with_feedback
 from comfy_nibble.kernels.formats import FORMATS
 from comfy_nibble.loaders.model import load_model
 from comfy_nibble.quantize.calibration import probes, sampling
-from comfy_nibble.tests.nodes import test_calibration_nodes
-from comfy_nibble.tests.support import feedback_inputs, host_models, other_device, tiny_models
+from comfy_nibble.tests.support import calibrating, feedback_inputs, host_models, other_device, tiny_models
 from comfy_nibble.tests.support.host_models import PLAIN, assert_same, patched, sample
 from comfy_nibble.tests.support.patch_session import actions
 from comfy_nibble.tests.support.references import tame_weight
@@ -78,7 +77,7 @@ def test_error_feedback_finds_its_tensors_on_the_device(name, monkeypatch):
 
 def test_calibrating_finds_its_tensors_on_the_device(flux, monkeypatch):
     monkeypatch.setattr(probes, "groups", lambda _: [["img_in.weight"]])
-    run = test_calibration_nodes.small_run(1)
+    run = calibrating.small_run(1)
     expected = sampling.calibrate(load_model(flux.path, "exact"), run)
     with other_device.device("streamed", flux.size):
         found = sampling.calibrate(load_model(flux.path, "exact"), run)
