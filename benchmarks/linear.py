@@ -12,6 +12,7 @@ from comfy_nibble.commands import comfyui
 from comfy_nibble.commands.layer_bench import contestants
 from comfy_nibble.kernels import meters
 from comfy_nibble.kernels.formats import FORMATS
+from comfy_nibble.ops.mapped import watching
 
 
 def overhead(device: torch.device) -> None:
@@ -28,9 +29,13 @@ def overhead(device: torch.device) -> None:
         core, ours = (model.model.diffusion_model.double_blocks[0].img_attn.proj for model in models.values())
         for tokens in (1, 16):
             x = torch.randn(1, tokens, 128, device=device, dtype=core.weight.dtype)
-            t = meters.seconds({"core": partial(core, x), "ours": partial(ours, x)}, device, 20)
-            extra = at_most((t["ours"] - t["core"]) * 1e6, 15, " us")
-            print(f"a call with {tokens} tokens, beyond ComfyUI's Linear: {extra}")
+            runs = {"core": partial(core, x), "ours": partial(ours, x)}
+            alone = meters.seconds(runs, device, 20)  # each call then checks that the file is unchanged
+            with watching.in_use():
+                in_model = meters.seconds(runs, device, 20)
+            for place, times in (("inside a model", in_model), ("on its own", alone)):
+                extra = at_most((times["ours"] - times["core"]) * 1e6, 15, " us")
+                print(f"a call with {tokens} tokens {place}, beyond ComfyUI's Linear: {extra}")
 
 
 def main() -> None:
