@@ -23,7 +23,8 @@ from comfy_nibble.nodes.quantize import MakeRecipe, QuantizeModel, SaveModel
 from comfy_nibble.quantize.calibration import probes, sampling
 from comfy_nibble.quantize.calibration.runs import SamplerRun
 from comfy_nibble.tests.support import fake_gpu, host_models, libggml, server, tiny_models
-from comfy_nibble.tests.support.host_models import PLAIN, SIZES, assert_same, patched, sample
+from comfy_nibble.tests.support.calibrating import small_run
+from comfy_nibble.tests.support.host_models import PLAIN, assert_same, patched, sample
 from comfy_nibble.tests.support.quantizing import quantize, types_in, values_in
 from comfy_nibble.tests.support.tiny_models import load_dense
 
@@ -43,11 +44,6 @@ def models(tmp_path, monkeypatch):
 @pytest.fixture
 def few_probes(monkeypatch):
     monkeypatch.setattr(probes, "groups", lambda _: [[host_models.MLP.removeprefix("diffusion_model.") + ".weight"]])
-
-
-def small_run(steps=2, **options):
-    cond = tiny_models.conditioning("flux", tokens=3, **SIZES)
-    return SamplerRun(cond, {"samples": tiny_models.latent("flux", 4)}, 0, steps, **options)
 
 
 def error_of(model, reference):

@@ -13,9 +13,18 @@ from comfy_api.torch_helpers import set_torch_compile_wrapper
 from comfy_nibble.errors import NibbleError
 from comfy_nibble.loaders.model import load_model
 from comfy_nibble.quantize import convert, from_model, in_memory, plans, presets
-from comfy_nibble.tests.ops.test_odd_patches import MISFITS
 from comfy_nibble.tests.support import all_families, host_models
-from comfy_nibble.tests.support.host_models import MLP, PLAIN, assert_differ, assert_same, lora, noise, patched, sample
+from comfy_nibble.tests.support.host_models import (
+    MISFITS,
+    MLP,
+    PLAIN,
+    assert_differ,
+    assert_same,
+    lora,
+    noise,
+    patched,
+    sample,
+)
 from comfy_nibble.tests.support.quantizing import saved
 from comfy_nibble.tests.support.tiny_models import load_dense, relative_error
 
