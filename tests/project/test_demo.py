@@ -9,7 +9,7 @@ from torchvision.transforms.functional import to_tensor
 
 from comfy_nibble.demo import WEIGHTS, WORKFLOW, draw, icons, model, train
 from comfy_nibble.loaders.model import load_model
-from comfy_nibble.quantize import convert, plans, presets
+from comfy_nibble.quantize import convert, presets, tensor_types
 from comfy_nibble.tests.support import tiny_models
 from comfy_nibble.tests.support.command_line import nibble, recognise
 from comfy_nibble.tests.support.quantizing import plan_for
@@ -60,7 +60,7 @@ def test_every_preset_draws_nearly_the_same_picture(tmp_path, unquantized, prese
     drawn = picture(comfy.sd.load_diffusion_model(str(path)) if native else load_model(path), "cat", steps=6)
 
     assert plan.preset.type in {step.type for step in plan.steps}
-    assert (drawn - unquantized).abs().mean() < 2 ** -USEFUL_BITS.get(preset, plans.bits(plan.preset.type))
+    assert (drawn - unquantized).abs().mean() < 2 ** -USEFUL_BITS.get(preset, tensor_types.bits(plan.preset.type))
     assert recognise(drawn) == "cat" or preset == "Q2_K"  # which leaves a model this small with a grainy picture
 
 
