@@ -61,6 +61,6 @@ def make_importable(folder: Path | None = None) -> None:
 def registered_formats(folder: Path | None = None) -> dict[str, str]:
     """The quantized formats of that ComfyUI, which may be newer than this pack. Importing it takes seconds."""
     make_importable(folder)
-    from comfy_nibble.ops.host import formats
+    from comfy_nibble.ops.host import native_formats
 
-    return formats.registered_formats()
+    return native_formats.registered_formats()

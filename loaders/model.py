@@ -11,7 +11,7 @@ from comfy_nibble.loaders.building import diagnosis, diffusion
 from comfy_nibble.loaders.building.loading import Loading
 from comfy_nibble.loaders.files import dialects, kinds, open_model_file
 from comfy_nibble.loaders.origin import Loader
-from comfy_nibble.ops.host.formats import registered_formats
+from comfy_nibble.ops.host.native_formats import registered_formats
 from comfy_nibble.ops.host.types import ModelPatcher
 
 

@@ -5,7 +5,7 @@ from comfy_api.latest import io
 from comfy_nibble.loaders import identity
 from comfy_nibble.loaders.files import open_model_file
 from comfy_nibble.nodes import folders, schemas, showing
-from comfy_nibble.ops.host import formats
+from comfy_nibble.ops.host import native_formats
 
 
 class Inspect(io.ComfyNode):
@@ -33,6 +33,6 @@ class Inspect(io.ComfyNode):
         from comfy_nibble.nodes.charts import bar_chart
 
         file = open_model_file(folders.path(*folders.split(source)))
-        found = inspection.describe(file, formats=formats.registered_formats())
+        found = inspection.describe(file, formats=native_formats.registered_formats())
         text = "\n\n".join([*found["problems"], inspection.as_text(found)])
         return showing.pictured(cls, text, bar_chart.by_layer(found["file"], inspection.bytes_by_layer(found)))

@@ -15,7 +15,7 @@ from comfy_nibble.loaders.files.model_file import ModelFile
 from comfy_nibble.loaders.text import pickles
 from comfy_nibble.nodes import folders
 from comfy_nibble.nodes.schemas import NONE
-from comfy_nibble.ops.host import formats
+from comfy_nibble.ops.host import native_formats
 from comfy_nibble.quantize import families, plans, presets, recipes, sources
 from comfy_nibble.units import as_size
 
@@ -115,7 +115,7 @@ def _pickle(path: Path) -> _Description:
 @functools.lru_cache(maxsize=256)
 def _described(path: Path, _stamps: object, wanted: kinds.Kind | None) -> _Description:
     file = open_model_file(path)
-    verdict.require_loadable(file, formats.registered_formats(), wanted)
+    verdict.require_loadable(file, native_formats.registered_formats(), wanted)
     found = inspection.describe(file)
     size = found["memory"]["weights"]
     parts = [_family(file, kinds.kind_of(file)), _main_types(found["types"], size)]
@@ -150,7 +150,7 @@ def _planned_sizes(path: Path, _stamps: object, chain: tuple[str, ...], rules: s
 
     The first preset is a loader's if `on_load`, and the last has the rules.
     """
-    host_formats = formats.registered_formats()
+    host_formats = native_formats.registered_formats()
     source = sources.of_file(open_model_file(path), host_formats)
     sizes: dict[str, int] = {}
     for number, name in enumerate(chain, 1):

@@ -6,7 +6,7 @@ from comfy_api.latest import io
 
 from comfy_nibble.nodes import folders
 from comfy_nibble.ops import compute
-from comfy_nibble.ops.host import formats
+from comfy_nibble.ops.host import native_formats
 from comfy_nibble.quantize import presets
 
 LOADERS = "model/loaders"
@@ -44,7 +44,7 @@ def compute_input() -> io.Combo.Input:
 def quantize_input() -> io.Combo.Input:
     return optional_choice(
         "quantize",
-        [NONE, *presets.presets(formats.registered_formats())],
+        [NONE, *presets.presets(native_formats.registered_formats())],
         "Quantizes the file the first time it is loaded, and keeps the result in models/nibble_cache. "
         "Q8_0 is close to lossless at half the size; Q4_K_M is under a third.",
     )
@@ -53,7 +53,7 @@ def quantize_input() -> io.Combo.Input:
 def preset_input() -> io.Combo.Input:
     return io.Combo.Input(
         "preset",
-        options=list(presets.presets(formats.registered_formats())),
+        options=list(presets.presets(native_formats.registered_formats())),
         default="Q4_K_M",
         tooltip="Upper case: GGUF. Lower case: ComfyUI's own formats, which it loads without this pack.",
     )

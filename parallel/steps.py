@@ -14,7 +14,7 @@ from torch import Tensor
 
 from comfy_nibble.errors import NibbleError
 from comfy_nibble.ops.host import networks, replication
-from comfy_nibble.ops.host.patcher import PatcherMixin, patches_version, sampling_patcher
+from comfy_nibble.ops.host.patcher_state import PatcherMixin, patches_version, sampling_patcher
 from comfy_nibble.ops.host.types import BaseModel, Executor, ModelPatcher
 from comfy_nibble.ops.modules import model_state
 from comfy_nibble.parallel import (

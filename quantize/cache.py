@@ -11,7 +11,7 @@ from comfy_nibble.errors import NibbleError
 from comfy_nibble.loaders import identity
 from comfy_nibble.loaders.files import opening
 from comfy_nibble.loaders.files.model_file import ModelFile
-from comfy_nibble.ops.host import formats
+from comfy_nibble.ops.host import native_formats
 from comfy_nibble.quantize import (
     built_model,
     cache_folder,
@@ -35,7 +35,7 @@ _LONGEST_STEM = 48
 
 def quantized(path: Path, preset_name: str, root: Path, progress: Progress = unwatched) -> Path:
     """The source in that preset, as a `HeldPath` into the cache in `root`; `path` itself if it would not shrink."""
-    preset = presets.preset_named(preset_name, formats.registered_formats())
+    preset = presets.preset_named(preset_name, native_formats.registered_formats())
     folder = root / cache_folder.LAYOUT
     cache_folder.limit()  # a bad setting is refused before any work
 
@@ -91,7 +91,7 @@ def _hit(folder: Path, memo: SourceMemo, preset: Preset) -> Path | None:
 
 
 def _worthwhile_plan(file: ModelFile, preset: Preset) -> Plan | None:
-    source = built_model.examined(sources.of_file(file, formats.registered_formats()))
+    source = built_model.examined(sources.of_file(file, native_formats.registered_formats()))
     try:
         plan = plans.on_load(source, preset)
     except plans.NothingToQuantizeError:

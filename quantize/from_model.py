@@ -14,8 +14,8 @@ from comfy_nibble.loaders.building import rebuilding
 from comfy_nibble.loaders.files import dialects, kinds, open_model_file, scales
 from comfy_nibble.loaders.files.model_file import ModelFile, listed
 from comfy_nibble.ops import ggml, weights
-from comfy_nibble.ops.host import formats
-from comfy_nibble.ops.host import layers as host_layers
+from comfy_nibble.ops.host import cast_layers
+from comfy_nibble.ops.host import native_formats
 from comfy_nibble.ops.host.types import ModelPatcher
 from comfy_nibble.ops.modules import model_state
 from comfy_nibble.ops.modules.packed_layer import PackedLayer
@@ -27,7 +27,7 @@ from comfy_nibble.quantize.sources import Source, Weight
 
 def source_of(patcher: ModelPatcher, to_bake: Stacks) -> Source:
     """The diffusion model of a MODEL that `rebuilding.unpatch` has restored, under the model's own names."""
-    host_formats = formats.registered_formats()
+    host_formats = native_formats.registered_formats()
     found = []
     for weight in _weights(patcher.model.diffusion_model, host_formats):
         weights.require_unchanged(weight.stored_tensors)
@@ -98,7 +98,7 @@ def _weights(model: Module, host_formats: HostFormats) -> Iterator[Weight]:
         for leaf, tensor in tensors.items():
             name = f"{path}.{leaf}" if path else leaf
             if is_native and leaf == "weight":
-                state = host_layers.native_state_dict(layer)
+                state = cast_layers.native_state_dict(layer)
                 parts = {end: part.cpu() for end, part in state.items() if end != "bias"}
                 yield sources.of_layer(name, parts, host_formats, tuple(tensor.shape))
             elif not (is_native and leaf in scales.COMPANIONS):

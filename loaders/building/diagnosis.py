@@ -13,7 +13,7 @@ from comfy_nibble.loaders import verdict
 from comfy_nibble.loaders.files import dialects
 from comfy_nibble.loaders.files.kinds import Kind
 from comfy_nibble.loaders.files.model_file import ModelFile, lacks_tensors
-from comfy_nibble.ops.host.formats import registered_formats
+from comfy_nibble.ops.host.native_formats import registered_formats
 
 _DIFFUSERS_ONLY = ("condition_embedder.", "time_guidance_embed.", "time_text_embed.", "conv_in.")
 # As torch's allocators, C++, Rust and Windows say it.

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn import Module
 
 from comfy_nibble.ops import weights
-from comfy_nibble.ops.host import layers as host_layers
+from comfy_nibble.ops.host import cast_layers
 from comfy_nibble.ops.host import second_models
 from comfy_nibble.ops.modules import layers
 from comfy_nibble.ops.modules.packed_layer import PackedLayer
@@ -31,7 +31,7 @@ _ARGUMENTS = {
 def has_counterpart(layer: Module) -> bool:
     """Whether a layer of ours does the same. A model's own subclass may do more."""
     kind = type(layer)
-    if kind.__name__ not in _ARGUMENTS or not host_layers.is_castable(layer):
+    if kind.__name__ not in _ARGUMENTS or not cast_layers.is_castable(layer):
         return False
     is_from_the_operations = kind.__module__ in (comfy.ops.__name__, layers.__name__)
     if not is_from_the_operations and kind.__name__ != "Linear":  # other packs have Linears of their own
@@ -52,7 +52,7 @@ def can_replace(layer: Module) -> bool:
 def weight_of(layer: Module) -> NewWeight:
     """The unpatched weight, in the form that `replacement` takes."""
     weight = layer.home if isinstance(layer, PackedLayer) else layer.get_parameter("weight")
-    return dict(host_layers.native_state_dict(layer)) if weights.is_native(weight) else weight
+    return dict(cast_layers.native_state_dict(layer)) if weights.is_native(weight) else weight
 
 
 def replacement(layer: Module, weight: NewWeight) -> Module:
@@ -67,6 +67,6 @@ def replacement(layer: Module, weight: NewWeight) -> Module:
             state_dict["bias"] = bias.cpu()
     new: Module = getattr(layers.Operations, kind)(**arguments, dtype=second_models.built_dtype(layer))
     if isinstance(new, layers.Matrices):
-        host_layers.set_decodes_to_multiply(new, host_layers.decodes_to_multiply(layer))
+        cast_layers.set_decodes_to_multiply(new, host_layers.decodes_to_multiply(layer))
     new.load_state_dict(state_dict, strict=False)
     return new

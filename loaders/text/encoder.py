@@ -21,7 +21,7 @@ from comfy_nibble.loaders.files import kinds, open_model_file, scales
 from comfy_nibble.loaders.files.model_file import ModelFile, listed
 from comfy_nibble.loaders.origin import Loader
 from comfy_nibble.loaders.text import clip_building, conventions, from_header, llama_cpp, mistral, tokenizers, towers
-from comfy_nibble.ops.host.formats import registered_formats
+from comfy_nibble.ops.host.native_formats import registered_formats
 from comfy_nibble.ops.host.types import ModelPatcher
 
 PathLike = str | os.PathLike[str]

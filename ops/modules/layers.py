@@ -12,8 +12,8 @@ from torch import Tensor
 from comfy_nibble.kernels import low_rank, routes
 from comfy_nibble.kernels.formats import FLOATS, PLAIN
 from comfy_nibble.ops import weights
-from comfy_nibble.ops.host import layers as host
-from comfy_nibble.ops.host.layers import Differentiable, Mixed
+from comfy_nibble.ops.host import cast_layers as host
+from comfy_nibble.ops.host.cast_layers import Differentiable, Mixed
 from comfy_nibble.ops.modules.calls import reads_weight
 from comfy_nibble.ops.modules.packed_layer import PackedLayer
 from comfy_nibble.ops.modules.placement import USED_IN_PLACE

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from comfy_nibble.ops import sealing, weights
+from comfy_nibble.ops.host import cast_layers as host
 from comfy_nibble.ops.host import dynamic_vram
-from comfy_nibble.ops.host import layers as host
 from comfy_nibble.ops.modules.placement import Placement
 from comfy_nibble.ops.patches.branches import Branch
 from comfy_nibble.ops.weights import parameter

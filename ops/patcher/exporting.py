@@ -10,7 +10,7 @@ from torch.nn import Module
 
 from comfy_nibble.ops import weights
 from comfy_nibble.ops.host import adapters
-from comfy_nibble.ops.host import patcher as host
+from comfy_nibble.ops.host import patcher_state as host
 from comfy_nibble.ops.mapped.watching import WatchedFile, in_use
 from comfy_nibble.ops.modules.packed_layer import PackedLayer, packed_layers
 from comfy_nibble.ops.patcher.ownership import owned_layers, owner

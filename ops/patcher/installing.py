@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from comfy_nibble.ops.host import patcher as host
+from comfy_nibble.ops.host import patcher_state as host
 from comfy_nibble.ops.host.adapters import Patch
 from comfy_nibble.ops.modules import model_state
 from comfy_nibble.ops.modules.model_state import InstalledPatches, Prepared, PreparedKey

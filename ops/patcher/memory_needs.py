@@ -8,7 +8,7 @@ import torch
 from comfy_nibble.kernels import gpu, low_rank
 from comfy_nibble.kernels.formats import FLOATS
 from comfy_nibble.ops import weights
-from comfy_nibble.ops.host import layers as host
+from comfy_nibble.ops.host import cast_layers as host
 from comfy_nibble.ops.host.adapters import Patch
 from comfy_nibble.ops.modules.layers import Linear, MoEExperts
 from comfy_nibble.ops.modules.packed_layer import PackedLayer

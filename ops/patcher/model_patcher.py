@@ -16,9 +16,9 @@ from torch.nn import Module
 from comfy_nibble.ops import compute as compute_option
 from comfy_nibble.ops import weights
 from comfy_nibble.ops.host import adapters, dynamic_vram
-from comfy_nibble.ops.host import patcher as host
-from comfy_nibble.ops.host.layers import take_postponed_patches
-from comfy_nibble.ops.host.patcher import LoadEntry
+from comfy_nibble.ops.host import patcher_state as host
+from comfy_nibble.ops.host.cast_layers import take_postponed_patches
+from comfy_nibble.ops.host.patcher_state import LoadEntry
 from comfy_nibble.ops.host.types import Executor, ModelPatcher
 from comfy_nibble.ops.mapped import watching
 from comfy_nibble.ops.modules import calls, model_state

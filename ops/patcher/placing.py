@@ -7,7 +7,7 @@ import torch
 from torch.nn import Module
 
 from comfy_nibble.ops.host import dynamic_vram
-from comfy_nibble.ops.host import patcher as host
+from comfy_nibble.ops.host import patcher_state as host
 from comfy_nibble.ops.modules import model_state
 from comfy_nibble.ops.modules.packed_layer import PackedLayer, packed_layers
 from comfy_nibble.ops.modules.placement import Placement

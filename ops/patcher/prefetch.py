@@ -11,8 +11,8 @@ import torch
 from torch.nn import Module
 
 from comfy_nibble.ops.host import dynamic_vram
-from comfy_nibble.ops.host.layers import is_castable
-from comfy_nibble.ops.host.patcher import sampling_patcher
+from comfy_nibble.ops.host.cast_layers import is_castable
+from comfy_nibble.ops.host.patcher_state import sampling_patcher
 from comfy_nibble.ops.host.types import Executor
 from comfy_nibble.ops.modules import model_state
 

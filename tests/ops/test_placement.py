@@ -12,7 +12,7 @@ import torch
 from comfy_nibble.loaders.model import load_model
 from comfy_nibble.ops import weights
 from comfy_nibble.ops.host import contract
-from comfy_nibble.ops.host import patcher as door
+from comfy_nibble.ops.host import patcher_state as door
 from comfy_nibble.ops.modules import model_state
 from comfy_nibble.ops.modules.packed_layer import packed_layers
 from comfy_nibble.ops.modules.placement import Placement

@@ -9,7 +9,7 @@ from comfy_nibble import cli
 from comfy_nibble.errors import NibbleError
 from comfy_nibble.loaders.files import open_model_file
 from comfy_nibble.nodes.quantize import MakeRecipe, QuantizeFile
-from comfy_nibble.ops.host import formats
+from comfy_nibble.ops.host import native_formats
 from comfy_nibble.quantize import presets, recipes, sources
 from comfy_nibble.tests.support.quantizing import QKV, saved, toy
 
@@ -46,6 +46,6 @@ def test_the_command_writes_it_and_a_source_reads_it_back(tmp_path, preset):
 
     stored = load_file(output)
     assert qkv().type == "future8"
-    assert torch.equal(qkv(formats.registered_formats()).values(), stored[QKV].float() * stored[f"{QKV}_scale"])
+    assert torch.equal(qkv(native_formats.registered_formats()).values(), stored[QKV].float() * stored[f"{QKV}_scale"])
     with pytest.raises(NibbleError, match="cannot be decoded"):
         qkv().values()

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from comfy_nibble.ops.host import adapters, layers
+from comfy_nibble.ops.host import adapters, cast_layers
 from comfy_nibble.ops.host.contract import mirrors
 from comfy_nibble.ops.host.types import BaseModel, ModelPatcher
 
@@ -175,7 +175,7 @@ def loaded_weight_bytes(patcher: PatcherMixin) -> int:
 
 def has_offloaded(patcher: PatcherMixin, layer: Module) -> bool:
     """Whether a patcher without DynamicVRAM has chosen to leave the layer off the device."""
-    return cast(_LoadedModel, patcher.model).model_lowvram and not layers.is_loaded_for_good(layer)
+    return cast(_LoadedModel, patcher.model).model_lowvram and not cast_layers.is_loaded_for_good(layer)
 
 
 def unpin(patcher: PatcherMixin, key: str) -> None:
