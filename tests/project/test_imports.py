@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
-LAYERS = ["cli", "commands", "nodes", "parallel", "quantize", "loaders", "ops", "kernels", "units", "errors"]
+LAYERS = ["cli", "commands", "nodes", "parallel", "quantize", "loaders", "ops", "kernels", "safety", "units", "errors"]
 COMFYUI = {"comfy", "comfy_api", "comfy_extras", "execution", "folder_paths", "nodes", "server"}
 
 
