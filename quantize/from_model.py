@@ -14,8 +14,7 @@ from comfy_nibble.loaders.building import rebuilding
 from comfy_nibble.loaders.files import dialects, kinds, open_model_file, scales
 from comfy_nibble.loaders.files.model_file import ModelFile, listed
 from comfy_nibble.ops import ggml, weights
-from comfy_nibble.ops.host import cast_layers
-from comfy_nibble.ops.host import native_formats
+from comfy_nibble.ops.host import cast_layers, native_formats
 from comfy_nibble.ops.host.types import ModelPatcher
 from comfy_nibble.ops.modules import model_state
 from comfy_nibble.ops.modules.packed_layer import PackedLayer

@@ -5,8 +5,7 @@ from torch import Tensor, nn
 from torch.nn import Module
 
 from comfy_nibble.ops import weights
-from comfy_nibble.ops.host import cast_layers
-from comfy_nibble.ops.host import second_models
+from comfy_nibble.ops.host import cast_layers, second_models
 from comfy_nibble.ops.modules import layers
 from comfy_nibble.ops.modules.packed_layer import PackedLayer
 
@@ -67,6 +66,6 @@ def replacement(layer: Module, weight: NewWeight) -> Module:
             state_dict["bias"] = bias.cpu()
     new: Module = getattr(layers.Operations, kind)(**arguments, dtype=second_models.built_dtype(layer))
     if isinstance(new, layers.Matrices):
-        cast_layers.set_decodes_to_multiply(new, host_layers.decodes_to_multiply(layer))
+        cast_layers.set_decodes_to_multiply(new, cast_layers.decodes_to_multiply(layer))
     new.load_state_dict(state_dict, strict=False)
     return new
