@@ -5,6 +5,9 @@ import logging
 import os
 import sys
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
 
@@ -25,6 +28,7 @@ class Feature(enum.Enum):
 
 
 _reasons: dict[Feature, str] = {}
+_paused: ContextVar[tuple[Feature, ...]] = ContextVar("paused", default=())
 
 
 def state_folder() -> Path:
@@ -83,8 +87,18 @@ def switch_off(feature: Feature, reason: str) -> None:
         logging.warning("Nibble: switched off %s, so the plain route runs: %s", feature.value, reason)
 
 
+@contextmanager
+def paused(*features: Feature) -> Iterator[None]:
+    """They are off inside, silently, and for this thread alone."""
+    before = _paused.set((*_paused.get(), *features))
+    try:
+        yield
+    finally:
+        _paused.reset(before)
+
+
 def is_off(feature: Feature) -> bool:
-    return feature in _reasons or is_on()
+    return feature in _reasons or feature in _paused.get() or is_on()
 
 
 def switched_off() -> dict[Feature, str]:

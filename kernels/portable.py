@@ -13,19 +13,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from comfy_nibble.kernels import lasting
 from comfy_nibble.kernels.formats import Format, Index, Packed
 from comfy_nibble.kernels.tables import Table
 
 _CPU_PIECE = 1 << 22  # weights whose temporaries stay in the cache
 _CPU_TILE_BYTES = 16 << 20
 _TILE_BYTES = 256 << 20  # on a GPU launches are dear, and all but the largest layers are one tile
+_PRODUCT_BYTES = 64 << 20  # of one tile's result, on its way into the whole
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 _constants: dict[Any, Tensor] = {}
 
 
 def _on_device(key: Any, values: Any, device: torch.device) -> Tensor:
     if (key, device) not in _constants:
-        with torch.inference_mode(False):  # it outlives the caller's mode
+        with torch.inference_mode(False), lasting.allocation(device):  # it outlives the caller's mode
             _constants[key, device] = torch.tensor(values, device=device)
     return _constants[key, device]
 
@@ -174,13 +176,25 @@ def linear_in_tiles(decode: Callable[[Packed, Tensor], None], x: Tensor, weight:
     if outputs <= rows:
         decode(weight, tile)
         return torch.nn.functional.linear(x, tile, bias)
+    inputs = x.reshape(-1, columns)
     out = x.new_empty((*x.shape[:-1], outputs))
+    results = out.view(-1, outputs)
+    tokens = max(1, _PRODUCT_BYTES // (rows * x.element_size()))
     for first in range(0, outputs, rows):
         part = slice(first, first + rows)
         used = tile[: outputs - first]
         decode(weight._replace(blocks=weight.blocks[part]), used)
-        out[..., part] = torch.nn.functional.linear(x, used, None if bias is None else bias[part])
+        for start in range(0, len(inputs), tokens):
+            slab = slice(start, start + tokens)
+            results[slab, part] = torch.nn.functional.linear(inputs[slab], used, None if bias is None else bias[part])
     return out
+
+
+def tiles_bytes(shape: tuple[int, int], dtype: torch.dtype) -> int:
+    """The most that `linear_in_tiles` holds on a GPU beside its operands and result, for any number of tokens."""
+    outputs, columns = shape
+    rows = tile_length(torch.empty((0, columns), dtype=dtype, device="meta"), 64)
+    return min(rows, outputs) * columns * dtype.itemsize + (_PRODUCT_BYTES if outputs > rows else 0)
 
 
 def linear(x: Tensor, weight: Packed, bias: Tensor | None, fast: bool) -> Tensor:

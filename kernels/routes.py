@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from comfy_nibble import safety
 from comfy_nibble.kernels import portable
 from comfy_nibble.kernels.formats import FORMATS, PLAIN, Packed
 
@@ -15,8 +16,12 @@ MANY_ROWS = 48  # from here on, the number of rows no longer decides whether `li
 _ORDINARY = (Tensor, torch.nn.Parameter)
 
 
-@cache
 def cpu_is_compiled() -> bool:
+    return not safety.is_off(safety.Feature.KERNELS) and _cpu_can_compile()
+
+
+@cache
+def _cpu_can_compile() -> bool:
     """Whether kernels can be compiled for this CPU. Says so once if not."""
     try:
         from comfy_nibble.kernels.cpu import target
@@ -31,14 +36,20 @@ def cpu_is_compiled() -> bool:
     return target.SUPPORTED
 
 
-@cache
 def backend(device: torch.device) -> Any:
     """A module with the functions of `portable`."""
-    if device.type == "cuda":
-        return importlib.import_module("comfy_nibble.kernels.gpu")
-    if device.type == "cpu" and cpu_is_compiled():
+    return _backend(device, safety.is_off(safety.Feature.KERNELS))
+
+
+@cache
+def _backend(device: torch.device, is_plain: bool) -> Any:
+    if device.type == "cpu" and not is_plain and _cpu_can_compile():
         return importlib.import_module("comfy_nibble.kernels.cpu.backend")
-    return portable
+    if device.type in ("cpu", "meta"):
+        return portable
+    if device.type == "cuda" and not is_plain:
+        return importlib.import_module("comfy_nibble.kernels.gpu")
+    return importlib.import_module("comfy_nibble.kernels.gpu.plain")
 
 
 def _checked(weight: Packed, device: torch.device) -> Packed:

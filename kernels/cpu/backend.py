@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from comfy_nibble import safety
 from comfy_nibble.kernels import portable
 from comfy_nibble.kernels.cpu import blocks, gemm, int8, rows, target, tasks
 from comfy_nibble.kernels.formats import PLAIN, Packed
@@ -40,7 +41,8 @@ def _in_large_pages(result: Tensor) -> Tensor:
 
 
 def has_fast(device: torch.device, dtype: torch.dtype) -> bool:
-    return _HAS_VNNI and not (_HAS_AMX and dtype is torch.bfloat16)
+    is_faster = _HAS_VNNI and not (_HAS_AMX and dtype is torch.bfloat16)
+    return is_faster and not safety.is_off(safety.Feature.EIGHT_BIT)
 
 
 def decode_into(weight: Packed, out: Tensor) -> None:

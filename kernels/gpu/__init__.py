@@ -7,9 +7,10 @@ for every stream, thread and CUDA graph, and is given back when ComfyUI needs th
 import torch
 from torch import Tensor
 
+from comfy_nibble import safety
 from comfy_nibble.kernels import portable
 from comfy_nibble.kernels.formats import PLAIN, Packed
-from comfy_nibble.kernels.gpu import int8
+from comfy_nibble.kernels.gpu import int8, plain
 from comfy_nibble.kernels.gpu.code import ALIGNMENT
 from comfy_nibble.kernels.gpu.device import Gpu, aligned, gpu_for
 from comfy_nibble.kernels.gpu.programs import MAX_STRIPS, STRIP, Decode, Dot
@@ -35,8 +36,7 @@ def decode_into(weight: Packed, out: Tensor) -> None:
         if decode:
             decode(_readable(weight), out)
         else:
-            gpu.prepare_portable(weight.format)
-            portable.decode_into(weight, out)
+            plain.decode_into(weight, out)
 
 
 def _few_rows(gpu: Gpu, x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor | None:
@@ -50,7 +50,7 @@ def linear(x: Tensor, weight: Packed, bias: Tensor | None, fast: bool) -> Tensor
     rows = x.numel() // columns
     x, bias = aligned(x), None if bias is None else aligned(bias)  # torch's matmul, too, sums by alignment
     few = rows <= FEW_ROWS and not columns % STRIP
-    if few or (fast and int8.fits(rows, outputs, columns)):
+    if few or (fast and int8.fits(rows, outputs, columns) and not safety.is_off(safety.Feature.EIGHT_BIT)):
         route = _few_rows if few else int8.linear
         with torch.cuda.device_of(x):
             out = route(gpu_for(x.device), x, _readable(weight), bias)
@@ -61,15 +61,17 @@ def linear(x: Tensor, weight: Packed, bias: Tensor | None, fast: bool) -> Tensor
 
 def has_fast(device: torch.device, dtype: torch.dtype) -> bool:
     """Whether `fast` changes the route of a large Linear on this device."""
+    if safety.is_off(safety.Feature.EIGHT_BIT):
+        return False
     anchor = torch.empty(0, device=device)  # "cuda" gets its index
     with torch.cuda.device_of(anchor):
         return dtype in PLAIN and int8.matmul_for(gpu_for(anchor.device), dtype, 3072, True) is not None
 
 
 def scratch_bytes(rows: int, shape: tuple[int, int], dtype: torch.dtype, fast: bool) -> int:
-    """The most memory that `linear` takes beside its operands and result. It compiles nothing."""
-    outputs, columns = shape
-    tile = portable.tile_length(torch.empty((0, columns), dtype=dtype, device="meta"), 64)
-    numbers = outputs * columns if outputs <= tile else tile * (columns + rows)
-    exact = numbers * dtype.itemsize  # every route may fall back to this one
-    return max(exact, int8.scratch_bytes(rows, *shape, dtype)) if fast and int8.fits(rows, *shape) else exact
+    """The most memory that `linear` takes beside its operands and result. It compiles nothing.
+
+    `rows` only decides the route: the bound holds for any number of rows that takes the same one.
+    """
+    exact = portable.tiles_bytes(shape, dtype)  # every route may fall back to this one
+    return max(exact, int8.scratch_bytes(*shape)) if fast and int8.fits(rows, *shape) else exact

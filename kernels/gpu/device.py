@@ -2,18 +2,21 @@
 
 import importlib.util
 import logging
+import platform
 import sys
 import threading
-from collections.abc import Callable, Hashable, Mapping
-from functools import partial
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import cache, partial
+from importlib import metadata
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from comfy_nibble.kernels import portable
+from comfy_nibble.kernels import lasting
 from comfy_nibble.kernels.formats import Format
-from comfy_nibble.kernels.gpu import on_nvrtc, on_triton, samples
+from comfy_nibble.kernels.gpu import crashes, driver, faults, on_nvrtc, on_triton
 from comfy_nibble.kernels.gpu.code import ALIGNMENT, Code, Launch
 from comfy_nibble.kernels.gpu.driver import outside_capture
 from comfy_nibble.kernels.gpu.programs import Kernel
@@ -26,6 +29,7 @@ COMPILERS: dict[str, Compiler] = {
     "Triton": (on_triton.TritonCode, on_triton.build),
     "NVRTC": (on_nvrtc.CudaCode, on_nvrtc.build),
 }
+_PACKAGES = ("torch", "comfy-kitchen", "triton", "triton-windows", "triton-rocm", "pytorch-triton-rocm")
 
 
 def aligned(tensor: Tensor) -> Tensor:
@@ -35,12 +39,28 @@ def aligned(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
+@cache
+def _versions() -> str:
+    """What a crash may depend on, so that an update gives the kernel a new chance."""
+    versions = [platform.release()]  # on a Mac, the driver's
+    for name in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            versions.append(f"{name} {metadata.version(name)}")
+    return ", ".join(versions)
+
+
 class Gpu:
-    def __init__(self, device: torch.device, compilers: Mapping[str, Compiler], matmuls: tuple[str, ...]) -> None:
+    """`identity` tells this kind of card and its driver from others."""
+
+    def __init__(
+        self, device: torch.device, compilers: Mapping[str, Compiler], matmuls: tuple[str, ...], identity: str = ""
+    ) -> None:
         self.device = device
         self.compilers = compilers
         self.matmuls = matmuls
+        self.identity = identity or device.type
         self.proved: dict[Hashable, Proved | None] = {}
+        self.failures: dict[str, str] = {}  # the first of each compiler and matmul
         self._reported: set[tuple[str, type]] = set()
         self._lock = threading.RLock()
 
@@ -51,20 +71,39 @@ class Gpu:
             return self.proved[key]
         kernel = kind(*fields)
         title = f"{kind.__name__}({', '.join(f.name if isinstance(f, Format) else str(f) for f in fields)})"
-        return self.prove(key, title, {name: partial(self._build, kernel, name) for name in self.compilers})
+        return self.prove(key, title, {name: partial(self._build, kernel, title, name) for name in self.compilers})
 
-    def _build(self, kernel: Kernel, compiler: str) -> Proved:
+    def _build(self, kernel: Kernel, title: str, compiler: str) -> Proved:
         language, build = self.compilers[compiler]
         code = kernel.source(language)
-        launch = build(code, self.device)
-        tables = torch.frombuffer(bytearray(code.tables), dtype=torch.uint8).to(self.device) if code.tables else None
+        tables = None
+        if code.tables:
+            with lasting.allocation(self.device):
+                tables = torch.frombuffer(bytearray(code.tables), dtype=torch.uint8).to(self.device)
 
         def launch_with_tables(programs: int, *arguments: int) -> None:
             launch(programs, 0 if tables is None else tables.data_ptr(), *arguments)
 
         run = partial(kernel.run, launch_with_tables)
-        kernel.check(run, self.device)
+        with self.first_run(title, compiler, code.text()):
+            launch = build(code, self.device)
+            kernel.check(run, self.device)
         return run
+
+    @contextmanager
+    def first_run(self, title: str, name: str, source: str = "") -> Iterator[None]:
+        """If the body takes the process or the device down, then after the restart it fails without running."""
+        what = f"{name} for {title} on {self.identity}"
+        with crashes.watching(what, "\n".join([what, _versions(), source])):
+            try:
+                yield
+            except Exception as error:
+                if not faults.is_fatal(error, self.device):
+                    raise
+                raise crashes.DeviceLostError(
+                    f"{name} crashed {self.device} in {title}. Restart ComfyUI, and Nibble will take another route. "
+                    f"The device said: {faults.in_one_line(error)}"
+                ) from error
 
     def prove(self, key: Hashable, title: str, candidates: Mapping[str, Callable[[], Proved | None]]) -> Proved | None:
         """Remembers under `key` what the first candidate returns that does not raise."""
@@ -75,25 +114,23 @@ class Gpu:
             return self.proved[key]
 
     def _attempt(self, title: str, name: str, candidate: Callable[[], Proved | None]) -> Proved | None:
+        faults.wait_for(self.device)  # a fault of earlier work is not this candidate's
         try:
             return candidate()
-        except torch.cuda.OutOfMemoryError:
-            raise  # free memory must not decide the route, and ComfyUI knows what to do
+        except crashes.DeviceLostError:
+            raise  # no other route could run either
         except Exception as error:  # compilers and drivers raise every kind
-            if (name, type(error)) not in self._reported:  # a broken Triton would fail each kernel in the same way
-                self._reported.add((name, type(error)))
-                reason = " ".join(str(error).split())[:300]
-                log.warning(
-                    "Nibble: %s failed for %s on %s, so the next route runs: %s", name, title, self.device, reason
-                )
+            if faults.is_out_of_memory(error):
+                raise  # free memory must not decide the route, and ComfyUI knows what to do
+            self._report(title, name, error)
             return None
 
-    def prepare_portable(self, fmt: Format) -> None:
-        """Has the portable route upload its constants now: it could not while a CUDA graph is being recorded."""
-        if fmt not in self.proved:
-            with self._lock, outside_capture(self.device):
-                portable.decoded(samples.moved(samples.any_bytes(fmt, 1, fmt.block_weights), self.device)).cpu()
-                self.proved[fmt] = None
+    def _report(self, title: str, name: str, error: Exception) -> None:
+        reason = faults.in_one_line(error)
+        self.failures.setdefault(name, f"{title}: {reason}")
+        if (name, type(error)) not in self._reported:  # a broken Triton would fail each kernel in the same way
+            self._reported.add((name, type(error)))
+            log.warning("Nibble: %s failed for %s on %s, so the next route runs: %s", name, title, self.device, reason)
 
 
 def compilers_for(capability: tuple[int, int], amd: bool) -> dict[str, Compiler]:
@@ -115,10 +152,18 @@ def winning_matmuls(name: str, capability: tuple[int, int], amd: bool) -> tuple[
 GPUS: dict[torch.device, Gpu] = {}
 
 
+def _new_gpu(device: torch.device) -> Gpu:
+    if device.type != "cuda":
+        return Gpu(device, {}, ())
+    name = torch.cuda.get_device_name(device)
+    capability = torch.cuda.get_device_capability(device)
+    amd = bool(torch.version.hip)
+    identity = name if amd else f"{name}, driver {driver.version()}"
+    return Gpu(device, compilers_for(capability, amd), winning_matmuls(name, capability, amd), identity)
+
+
 def gpu_for(device: torch.device) -> Gpu:
     """`device` is a tensor's, so it has an index."""
     if device not in GPUS:
-        card = torch.cuda.get_device_capability(device), bool(torch.version.hip)
-        matmuls = winning_matmuls(torch.cuda.get_device_name(device), *card)
-        GPUS.setdefault(device, Gpu(device, compilers_for(*card), matmuls))
+        GPUS.setdefault(device, _new_gpu(device))
     return GPUS[device]

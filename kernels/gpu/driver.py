@@ -4,7 +4,7 @@ import ctypes
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from ctypes import byref, c_char_p, c_int, c_uint64, c_void_p
 from functools import cache
 
@@ -27,6 +27,14 @@ def _check(status: int) -> None:
         library().cuGetErrorString(status, byref(text))
         error = torch.cuda.OutOfMemoryError if status == _OUT_OF_MEMORY else RuntimeError
         raise error(f"CUDA error {status}: {(text.value or b'unknown').decode()}")
+
+
+def version() -> int:
+    """The newest CUDA that the driver supports, such as 13000, or 0 if it cannot be asked."""
+    number = c_int()
+    with suppress(OSError, AttributeError):
+        library().cuDriverGetVersion(byref(number))
+    return number.value
 
 
 def current_stream(index: int) -> int:

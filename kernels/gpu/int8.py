@@ -1,6 +1,6 @@
 """The fast route: blocks become rotated INT8 in one kernel, and tensor cores multiply them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
@@ -11,11 +11,12 @@ from comfy_nibble.kernels.gpu import samples
 from comfy_nibble.kernels.gpu.device import Gpu, Proved
 from comfy_nibble.kernels.gpu.programs import GROUP, Rescale, Rotate
 
+TITLE = "the INT8 matmul"
 TILE = 32  # cuBLASLt refuses some INT8 shapes that are no multiple of this
 MIN_OUTPUTS, MIN_COLUMNS = 512, 1024  # below these, quantizing and rescaling cost more than the matmul saves
 MAX_COLUMNS = 32768  # the longest row that fits a program's registers
 KITCHEN_COLUMNS = 16384  # beyond this kitchen rotates with a matmul of its own
-SUMS_BYTES = 128 << 20  # of int32 at a time
+SLAB_BYTES = 192 << 20  # of temporaries for the rows that are multiplied at a time
 
 
 def fits(rows: int, outputs: int, columns: int) -> bool:
@@ -32,36 +33,64 @@ def _kitchen_linear() -> Proved | None:
     return registry.get_implementation("int8_linear", backend) if on else None
 
 
+def installed_matmuls(gpu: Gpu) -> list[str]:
+    return [name for name in gpu.matmuls if name != "kitchen" or _kitchen_linear()]
+
+
+def _slabs(x: Tensor, out: Tensor, row_bytes: int) -> Iterator[tuple[Tensor, Tensor]]:
+    """Even parts of the rows. Each row has a scale of its own, so the parts do not change the result."""
+    most_rows = max(SLAB_BYTES // (row_bytes * TILE), 1) * TILE  # still within the slab once padded to whole tiles
+    count = -(-len(x) // most_rows)
+    return zip(x.tensor_split(count), out.tensor_split(count), strict=True)
+
+
 def _by_kitchen(int8_linear: Proved, x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
+    rows, columns = x.shape
+    outputs = len(weight)
     # Kitchen rounds the rotated values and their scale to x's dtype, where float16 overflows or underflows.
-    safe = x.bfloat16() if x.dtype == torch.float16 else x
-    out: Tensor = int8_linear(safe, weight, scales, bias, x.dtype, convrot=True, convrot_groupsize=GROUP)
+    safe = torch.bfloat16 if x.dtype == torch.float16 else x.dtype
+    copy_bytes = 0 if safe == x.dtype else columns * safe.itemsize
+    input_bytes = copy_bytes + columns + 4
+
+    def product(part: Tensor) -> Tensor:
+        y: Tensor = int8_linear(part.to(safe), weight, scales, bias, x.dtype, convrot=True, convrot_groupsize=GROUP)
+        return y
+
+    if rows * input_bytes <= SLAB_BYTES:  # kitchen makes its own result, so slabs cost a copy of it
+        return product(x)
+    out = x.new_empty((rows, outputs))
+    # The int32 sums pass through memory only if kitchen lacks its fused kernel.
+    for x_part, out_part in _slabs(x, out, input_bytes + outputs * (x.itemsize + 4)):
+        out_part.copy_(product(x_part))
     return out
 
 
 def _by_torch(
     rotate: Proved, rescale: Proved, x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None
 ) -> Tensor:
-    rows = x.shape[0]
-    outputs = weight.shape[0]
-    quantized, row_scales = rotate(Packed(PLAIN[x.dtype], x.view(torch.uint8)), -rows % TILE)
+    rows, columns = x.shape
+    outputs = len(weight)
     out = x.new_empty((rows, outputs))
-    parts = -(-rows * outputs * 4 // SUMS_BYTES)
-    step = -(-rows // (parts * TILE)) * TILE
-    for start in range(0, rows, step):
-        part = slice(start, start + step)
-        rescale(torch._int_mm(quantized[part], weight.t()), row_scales[part], scales, bias, out[part])
+
+    def multiply(x_part: Tensor, out_part: Tensor) -> None:
+        quantized, row_scales = rotate(Packed(PLAIN[x.dtype], x_part.view(torch.uint8)), -len(x_part) % TILE)
+        rescale(torch._int_mm(quantized, weight.t()), row_scales, scales, bias, out_part)
+
+    for parts in _slabs(x, out, columns + 4 + 4 * outputs):
+        multiply(*parts)
     return out
 
 
-def _checked(gpu: Gpu, matmul: Proved, dtype: torch.dtype, columns: int, biased: bool) -> Proved:
+def _checked(gpu: Gpu, name: str, matmul: Proved, dtype: torch.dtype, columns: int, biased: bool) -> Proved:
     x = samples.normal(dtype, TILE + 1, columns)
     bias = samples.normal(dtype, TILE) * biased
     x[1] = 0
     weight = (samples.normal(torch.float32, TILE, columns) * 127).clamp(-127, 127).char()
     scales = samples.normal(torch.float32, TILE, 1).abs() / 1000
-    found = matmul(*(t.to(gpu.device) for t in (x, weight, scales)), bias.to(gpu.device) if biased else None)
-    samples.require_close(found, samples.rotated(x) @ (weight * scales.double()).T + bias, 0.05)
+    expected = samples.rotated(x) @ (weight * scales.double()).T + bias
+    with gpu.first_run(f"{TITLE} of {columns} columns in {dtype}", name):
+        found = matmul(*(t.to(gpu.device) for t in (x, weight, scales)), bias.to(gpu.device) if biased else None)
+        samples.require_close(found, expected, 0.05)
     return matmul
 
 
@@ -73,15 +102,15 @@ def matmul_for(gpu: Gpu, dtype: torch.dtype, columns: int, biased: bool) -> Prov
 
     def kitchen() -> Proved | None:
         linear = _kitchen_linear() if columns <= KITCHEN_COLUMNS else None
-        return linear and _checked(gpu, partial(_by_kitchen, linear), *key)
+        return linear and _checked(gpu, "kitchen", partial(_by_kitchen, linear), *key)
 
     def own() -> Proved | None:
         rotate = gpu.kernel(Rotate, PLAIN[dtype], False, *Rotate.layout(columns))
         rescale = gpu.kernel(Rescale, dtype, biased)
-        return rotate and rescale and _checked(gpu, partial(_by_torch, rotate, rescale), *key)
+        return rotate and rescale and _checked(gpu, "torch", partial(_by_torch, rotate, rescale), *key)
 
     candidates: dict[str, Callable[[], Proved | None]] = {"kitchen": kitchen, "torch": own}
-    return gpu.prove(key, "the INT8 matmul", {name: candidates[name] for name in gpu.matmuls})
+    return gpu.prove(key, TITLE, {name: candidates[name] for name in gpu.matmuls})
 
 
 def linear(gpu: Gpu, x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor | None:
@@ -95,9 +124,6 @@ def linear(gpu: Gpu, x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor |
     return out.view(*x.shape[:-1], -1)
 
 
-def scratch_bytes(rows: int, outputs: int, columns: int, dtype: torch.dtype) -> int:
-    rows += TILE
-    inputs = rows * columns * (3 if dtype == torch.float16 else 1)
-    return (
-        outputs * columns + inputs + min(rows * outputs * 4, SUMS_BYTES + TILE * outputs * 4) + 4 * rows + 8 * outputs
-    )
+def scratch_bytes(outputs: int, columns: int) -> int:
+    """The INT8 weight, its scales, kitchen's float32 bias, and one slab."""
+    return outputs * (columns + 8) + SLAB_BYTES

@@ -146,19 +146,46 @@ def _output(program: ctypes.c_void_p, kind: str) -> bytes:
     return output.raw
 
 
+@cache
+def known_architectures() -> tuple[int, ...]:
+    """Such as 89 for capability 8.9."""
+    count = ctypes.c_int()
+    library().nvrtcGetNumSupportedArchs(ctypes.byref(count))
+    numbers = (ctypes.c_int * count.value)()
+    library().nvrtcGetSupportedArchs(numbers)
+    return tuple(numbers)
+
+
 def compile_for(code: Code, capability: tuple[int, int]) -> bytes:
-    """Machine code, not PTX: a driver that is older than torch's CUDA could not translate that."""
+    """Machine code if NVRTC knows the card, because a driver that is older than torch's CUDA could not translate PTX.
+
+    A card that is newer than NVRTC has a newer driver too, which translates the PTX of an earlier card.
+    """
+    major, minor = capability
+    architecture = 10 * major + minor
+    earlier = [known for known in known_architectures() if known < architecture]
+    if architecture in known_architectures() or not earlier:
+        return _compiled(code, f"sm_{architecture}", "CUBIN")
+    return ptx_for(code, max(earlier))
+
+
+def ptx_for(code: Code, architecture: int) -> bytes:
+    """It ends in the zero byte that the driver looks for."""
+    return _compiled(code, f"compute_{architecture}", "PTX")
+
+
+def _compiled(code: Code, target: str, kind: str) -> bytes:
     nvrtc = library()
     program = ctypes.c_void_p()
     text = "".join(_conversion(name, *parts) for name, parts in _CONVERSIONS.items()) + code.text()
-    options = (ctypes.c_char_p * 1)(b"--gpu-architecture=sm_%d%d" % capability)
+    options = (ctypes.c_char_p * 1)(f"--gpu-architecture={target}".encode())
     if status := nvrtc.nvrtcCreateProgram(ctypes.byref(program), text.encode(), b"nibble.cu", 0, None, None):
         raise RuntimeError(nvrtc.nvrtcGetErrorString(status).decode())
     try:
         if status := nvrtc.nvrtcCompileProgram(program, len(options), options):
             log = _output(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
             raise RuntimeError(f"{nvrtc.nvrtcGetErrorString(status).decode()}: {log}")
-        return _output(program, "CUBIN")
+        return _output(program, kind)
     finally:
         nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
 

@@ -153,7 +153,7 @@ def hard_rows(dtype):
 
 @every_dtype
 def test_int8_is_close_on_zero_huge_and_outlying_rows(state, monkeypatch, dtype):
-    monkeypatch.setattr(int8, "SUMS_BYTES", 4096)  # two parts, the second of three rows
+    monkeypatch.setattr(int8, "SLAB_BYTES", 4096)  # two parts, of 18 and 17 rows
     weight = samples.weight(Q4_K, 32, 512)._replace(scale=torch.tensor(2.0**-12))
     weight.blocks[5] = 0
     x, bias = hard_rows(dtype).view(5, 7, 512), samples.normal(dtype, 32) / 1000

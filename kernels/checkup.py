@@ -1,0 +1,177 @@
+"""Runs each route of a device against the CPU's plain decoding, and says which routes are in use there."""
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import cycle
+
+import torch
+from torch import Tensor
+
+from comfy_nibble import safety
+from comfy_nibble.kernels import gpu, portable, routes
+from comfy_nibble.kernels.formats import FORMATS, Format, Packed
+from comfy_nibble.kernels.gpu import faults, int8, plain, samples
+from comfy_nibble.kernels.gpu.crashes import DeviceLostError
+from comfy_nibble.kernels.gpu.device import Gpu, gpu_for
+from comfy_nibble.safety import Feature
+
+DECODING, FEW_ROWS, EXACT, EIGHT_BIT = "decoding", "few rows", "exact matmul", "8-bit matmul"
+_COMMON = ("Q4_K", "Q8_0", "Q6_K", "Q5_K", "Q4_0", "F8_E4M3", "BF16", "Q3_K")
+_SHAPE = int8.MIN_OUTPUTS, int8.MIN_COLUMNS
+_EXACT_ERROR = 0.01  # ComfyUI's flags let torch's matmul sum in TF32 or float16
+_EIGHT_BIT_ERROR = 0.06  # the worst row of these random blocks has up to 0.025
+
+Linear = Callable[[Tensor, Packed, Tensor], Tensor | None]
+
+
+@dataclass(frozen=True)
+class RouteCheck:
+    route: str
+    formats: tuple[str, ...]  # those that there was time for; if it failed, those that failed
+    passed: bool
+    reason: str = ""
+    feature: Feature | None = None  # what to switch off, where a failed route has not given way by itself
+
+
+@dataclass(frozen=True)
+class _Route:
+    name: str
+    feature: Feature | None
+    verify: Callable[[Packed, torch.dtype], None]  # raises if the route is wrong
+
+
+class _GaveWayError(RuntimeError):
+    pass
+
+
+def _require_near(found: Tensor, expected: Tensor, tolerance: float) -> None:
+    errors = (found.cpu().double() - expected).norm(dim=1) / expected.norm(dim=1)
+    if not errors.max() <= tolerance:
+        raise ArithmeticError(f"its result is {errors.max():.2%} away from the CPU's")
+
+
+def _verify_decoding(device: torch.device, weight: Packed, dtype: torch.dtype) -> None:
+    found = routes.decode(samples.moved(weight, device), dtype)
+    _require_near(found, portable.decoded(weight).double(), max(torch.finfo(dtype).eps, 1e-6))
+
+
+def _verify_linear(
+    device: torch.device, linear: Linear, rows: int, tolerance: float, weight: Packed, dtype: torch.dtype
+) -> None:
+    outputs, columns = weight.shape
+    x = samples.normal(dtype, rows, columns)
+    bias = samples.normal(dtype, outputs) * 16  # as large as the products, so that its loss would show
+    found = linear(x.to(device), samples.moved(weight, device), bias.to(device))
+    if found is None:
+        raise _GaveWayError("it failed its first check, so another route runs")
+    expected = x.double() @ portable.decoded(weight).double().T + bias
+    _require_near(found, expected, max(tolerance, 2 * torch.finfo(dtype).eps))
+
+
+def _card(device: torch.device) -> Gpu | None:
+    if routes.backend(device) not in (gpu, plain):
+        return None
+    return gpu_for(torch.empty(0, device=device).device)  # "cuda" gets its index
+
+
+def _by_card(card: Gpu, x: Tensor, weight: Packed, bias: Tensor) -> Tensor | None:
+    with torch.cuda.device_of(x):
+        return int8.linear(card, x, weight, bias)
+
+
+def _eight_bit_cards(device: torch.device) -> dict[str, Gpu]:
+    """The card with one INT8 matmul at a time, as the first would hide the others."""
+    card = _card(device)
+    if card is None or routes.backend(device) is not gpu or safety.is_off(Feature.EIGHT_BIT):
+        return {}
+    return {name: Gpu(card.device, card.compilers, (name,), card.identity) for name in int8.installed_matmuls(card)}
+
+
+def _routes(device: torch.device, eight_bit_cards: dict[str, Gpu]) -> Iterator[_Route]:
+    backend = routes.backend(device)
+    kernels = None if backend in (portable, plain) else Feature.KERNELS
+    yield _Route(DECODING, kernels, partial(_verify_decoding, device))
+    for name, rows in ((FEW_ROWS, 1), (EXACT, routes.MANY_ROWS)):
+        yield _Route(name, kernels, partial(_verify_linear, device, routes.linear, rows, _EXACT_ERROR))
+    linears: dict[str, Linear] = {
+        f"{EIGHT_BIT} ({name})": partial(_by_card, card) for name, card in eight_bit_cards.items()
+    }
+    if backend is not gpu and backend.has_fast(device, torch.float32):
+        linears[EIGHT_BIT] = partial(routes.linear, fast=True)
+    for name, linear in linears.items():
+        verify = partial(_verify_linear, device, linear, routes.MANY_ROWS, _EIGHT_BIT_ERROR)
+        yield _Route(name, Feature.EIGHT_BIT, verify)
+
+
+def _dtypes(device: torch.device) -> tuple[torch.dtype, ...]:
+    """Those that models compute in there."""
+    if device.type == "cpu":
+        return (torch.float32,)
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0):
+        return torch.bfloat16, torch.float16
+    return torch.float16, torch.float32
+
+
+def _formats() -> list[Format]:
+    return [FORMATS[name] for name in dict.fromkeys((*_COMMON, *FORMATS))]
+
+
+def _noted(before: RouteCheck, route: _Route, fmt: Format, error: Exception | None) -> RouteCheck:
+    if error is None:
+        return replace(before, formats=(*before.formats, fmt.name)) if before.passed else before
+    if not before.passed:
+        return replace(before, formats=(*before.formats, fmt.name))
+    is_dealt_with = isinstance(error, _GaveWayError) or faults.is_out_of_memory(error)
+    feature = None if is_dealt_with else route.feature
+    return RouteCheck(route.name, (fmt.name,), False, faults.in_one_line(error), feature)
+
+
+def _fallbacks(cards: list[Gpu]) -> list[RouteCheck]:
+    """What failed at its first use. The route's result can still be right, by the next one."""
+    reasons = {name: reason for card in cards for name, reason in card.failures.items()}
+    return [RouteCheck(f"first use of {name}", (), False, reason) for name, reason in reasons.items()]
+
+
+def check(device: torch.device, seconds: float = 20.0) -> list[RouteCheck]:
+    """The commonest format goes through every route; further ones do until the time is up. It switches nothing off."""
+    deadline = time.monotonic() + seconds
+    eight_bit_cards = _eight_bit_cards(device)
+    to_check = list(_routes(device, eight_bit_cards))
+    results = {route.name: RouteCheck(route.name, (), True) for route in to_check}
+    for number, (fmt, dtype) in enumerate(zip(_formats(), cycle(_dtypes(device)))):
+        for route in to_check:
+            if number and time.monotonic() > deadline:
+                break
+            failure = None
+            try:
+                with torch.no_grad():
+                    route.verify(samples.weight(fmt, *_SHAPE), dtype)
+            except DeviceLostError as error:
+                return [RouteCheck(route.name, (fmt.name,), False, faults.in_one_line(error), route.feature)]
+            except Exception as error:  # compilers and drivers raise every kind
+                failure = error
+            results[route.name] = _noted(results[route.name], route, fmt, failure)
+    cards = [card for card in (_card(device), *eight_bit_cards.values()) if card]
+    return [*results.values(), *_fallbacks(cards)]
+
+
+def routes_in_use(device: torch.device) -> dict[str, str]:
+    """For each job, what does it, in words. It compiles nothing, so after `check` it knows more."""
+    backend = routes.backend(device)
+    card = _card(device)
+    if card is None:
+        decoding = plain.NAME if backend is portable else "compiled CPU kernels"
+        return {DECODING: decoding, EIGHT_BIT: "VNNI" if backend.has_fast(device, torch.float32) else "none"}
+
+    def in_order(names: list[str], last_resort: str) -> str:
+        marked = [f"{name} (has failed)" if name in card.failures else name for name in names]
+        return ", then ".join([*marked, last_resort])
+
+    compilers = list(card.compilers) if backend is gpu else []
+    matmuls = list(_eight_bit_cards(device))
+    return {
+        DECODING: in_order([*compilers, plain.NAME], "the CPU"),
+        EIGHT_BIT: in_order(matmuls, "the exact route") if matmuls else "none",
+    }
