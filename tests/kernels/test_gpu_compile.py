@@ -12,6 +12,7 @@ import torch
 from comfy_nibble.kernels.formats import FORMATS
 from comfy_nibble.kernels.gpu import int8, on_nvrtc, on_triton
 from comfy_nibble.kernels.gpu.programs import Decode, Dot, Rescale, Rotate
+from comfy_nibble.tests.support import gpu_stand_ins
 
 triton = pytest.importorskip("triton")
 Q4_K = FORMATS["Q4_K"]
@@ -41,8 +42,7 @@ def by_triton(kernel, arch):
 
 
 def by_nvrtc(kernel, arch):
-    if not torch.version.cuda:
-        pytest.skip("this torch has no NVRTC")
+    gpu_stand_ins.require_nvrtc()
     return on_nvrtc.compile_for(kernel.source(on_nvrtc.CudaCode), divmod(arch, 10))
 
 

@@ -1,6 +1,7 @@
 """The GPU back end's values. Each test runs on both stand-ins here, and on both compilers where there is a GPU."""
 
 import logging
+import os
 from functools import partial
 
 import gguf
@@ -13,17 +14,20 @@ from comfy_nibble.kernels.formats import FORMATS, Packed
 from comfy_nibble.kernels.gpu import device as devices
 from comfy_nibble.kernels.gpu import int8, samples
 from comfy_nibble.kernels.gpu.programs import Decode, Dot, Rescale, Rotate
-from comfy_nibble.tests.support import gpu_stand_ins
+from comfy_nibble.tests.support import gpu_stand_ins, ptx_on_cpu
 from comfy_nibble.tests.support.references import assert_same_bits
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 Q4_K = FORMATS["Q4_K"]
 ON_GPU = [pytest.param(name, marks=pytest.mark.gpu) for name in devices.COMPILERS]
+STAND_INS = {"interpreter": gpu_stand_ins.interpreter, "host_cuda": gpu_stand_ins.host_cuda}
+if os.environ.get("NIBBLE_ALL_PTX"):  # it takes minutes
+    STAND_INS |= ptx_on_cpu.COMPILERS
 every_format = pytest.mark.parametrize("fmt", FORMATS.values(), ids=FORMATS)
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 
 
-@pytest.fixture(scope="module", params=["interpreter", "host_cuda", *ON_GPU])
+@pytest.fixture(scope="module", params=[*STAND_INS, *ON_GPU])
 def state(request):
     """A `Gpu` with one compiler, to which the back end sends that device's tensors."""
     with pytest.MonkeyPatch.context() as patch:
@@ -34,7 +38,7 @@ def state(request):
                 pytest.importorskip("triton")
             device, compiler = torch.device("cuda", 0), devices.COMPILERS[request.param]
         else:
-            device, compiler = torch.device("cpu"), getattr(gpu_stand_ins, request.param)(patch)
+            device, compiler = torch.device("cpu"), STAND_INS[request.param](patch)
         patch.setitem(devices.GPUS, device, devices.Gpu(device, {request.param: compiler}, ("torch",)))
         patch.setattr(int8, "MIN_OUTPUTS", 32)
         patch.setattr(int8, "MIN_COLUMNS", 256)
@@ -113,7 +117,9 @@ def test_blocks_become_kitchens_rotated_int8(state, fmt):
     torch.testing.assert_close(scales.cpu(), expected_scales, rtol=1e-5, atol=0)
     apart = (found.cpu().int() - expected).abs()
     assert apart.max() <= 1
-    assert apart.sum() <= 8  # ties may fall either way
+    # Only ties may fall the other way, and a type with few levels has many.
+    unrounded = samples.rotated(portable.decoded(weight)) / expected_scales
+    assert ((unrounded[apart > 0].abs() % 1 - 0.5).abs() < 1e-3).all()
 
 
 @pytest.mark.parametrize("columns", [3072, 5120, int8.MAX_COLUMNS])
@@ -170,6 +176,15 @@ def test_int8_passes_on_nan_and_infinity_in_their_own_rows_alone(state):
     x[3, 300], x[7, 1] = torch.nan, -torch.inf
     finite = linear(state, x, samples.weight(Q4_K, 32, 512), fast=True).isfinite()
     assert finite.sum(1).tolist() == [0 if row in (3, 7) else 32 for row in range(32)]
+
+
+@pytest.mark.filterwarnings("ignore:All-NaN")
+@pytest.mark.parametrize("scale", [torch.nan, torch.inf])
+def test_int8_passes_on_a_damaged_blocks_scale(state, scale):
+    weight = samples.weight(Q4_K, 32, 512)
+    weight.blocks[5, 144:146] = torch.tensor([scale], dtype=torch.float16).view(torch.uint8)
+    finite = linear(state, samples.normal(torch.float32, 32, 512), weight, fast=True).isfinite()
+    assert finite.sum(0).tolist() == [0 if output == 5 else 32 for output in range(32)]
 
 
 def test_kitchens_matmul_takes_our_weight_and_survives_float16(state, monkeypatch):

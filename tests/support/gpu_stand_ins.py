@@ -140,12 +140,21 @@ def stand_in_driver():
     return shared_library(DRIVER, f"-I{headers}", f"-DSTREAM={STREAM}", "-ldl")
 
 
-def host_cuda(monkeypatch):
+def require_nvrtc():
+    if not torch.version.cuda:
+        pytest.skip("this torch has no NVRTC")
+
+
+def install_driver(monkeypatch):
     if sys.platform != "linux" or not shutil.which("c++"):
         pytest.skip("running CUDA C on the CPU needs Linux and a C++ compiler")
     library = ctypes.CDLL(stand_in_driver())
     monkeypatch.setattr(driver, "library", lambda: library)
     monkeypatch.setattr(driver, "current_stream", lambda index: STREAM)
+
+
+def host_cuda(monkeypatch):
+    install_driver(monkeypatch)
 
     def build(code, device):
         kinds = ["char*"] * len(code.pointers) + ["int"] * len(code.sizes)
