@@ -17,9 +17,11 @@ elif __name__ == "comfy_nibble":
 
 
 def comfy_entrypoint() -> object:
-    from comfy_nibble.ops.host.contract import require_host
+    try:
+        from comfy_nibble.nodes import Extension
+    except (ImportError, AttributeError):
+        from comfy_nibble.ops.host import consequences
 
-    require_host()
-    from comfy_nibble.nodes import Extension
-
+        consequences.require(consequences.Use.LOADING)  # which explains it, if the cause is a ComfyUI too old or new
+        raise
     return Extension()

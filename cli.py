@@ -1,4 +1,4 @@
-"""The `nibble` command. Exit status: 0 done, 1 bad input, 2 wrong call."""
+"""The `nibble` command. Exit status: 0 done, 1 bad input or a failed check, 2 wrong call."""
 
 import argparse
 import importlib
@@ -20,13 +20,14 @@ COMMANDS = {
     "cache": ["list", "clear"],
     "inspect": ["flux1-dev-Q4_K_S.gguf", "download.safetensors --verify"],
     "bench": ["flux1-dev-Q4_K_S.gguf", "--tokens 4096 --json"],
+    "doctor": ["", "--json --cuda-device 1"],
     "worker": ["--connect HOST:29500 --models ComfyUI/models"],
 }
 INTERRUPTED = 130  # what shells report after Ctrl+C
 
 
 def _examples(calls: Iterable[str]) -> str:
-    return "\n  nibble ".join(["examples:", *calls])
+    return "\n  nibble ".join(["examples:", *map(str.strip, calls)])
 
 
 def build_parser() -> argparse.ArgumentParser:

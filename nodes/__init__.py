@@ -12,24 +12,27 @@ from comfy_nibble.nodes import (
     migration,
     parallel,
     quantize,
+    refusals,
 )
+from comfy_nibble.ops.host.consequences import Use
 
-NODES = [
-    loaders.LoadModel,
-    component_loaders.LoadTextEncoder,
-    component_loaders.LoadCheckpoint,
-    component_loaders.LoadVAE,
-    component_loaders.LoadControlNet,
-    quantize.QuantizeModel,
-    quantize.SaveModel,
-    quantize.QuantizeFile,
-    quantize.MakeRecipe,
-    calibrate.Calibrate,
-    calibrate.LoadCalibration,
-    calibrate.Compare,
-    parallel.Parallel,
-    inspect.Inspect,
-]
+# Each with what it cannot do without.
+NODES: dict[type[io.ComfyNode], tuple[Use, ...]] = {
+    loaders.LoadModel: (Use.LOADING,),
+    component_loaders.LoadTextEncoder: (Use.LOADING, Use.TEXT_ENCODERS),
+    component_loaders.LoadCheckpoint: (Use.LOADING, Use.TEXT_ENCODERS),
+    component_loaders.LoadVAE: (Use.LOADING,),
+    component_loaders.LoadControlNet: (Use.LOADING,),
+    quantize.QuantizeModel: (Use.LOADING, Use.QUANTIZING),
+    quantize.SaveModel: (Use.LOADING, Use.QUANTIZING),
+    quantize.QuantizeFile: (Use.LOADING, Use.QUANTIZING),
+    quantize.MakeRecipe: (),
+    calibrate.Calibrate: (Use.LOADING, Use.QUANTIZING),
+    calibrate.LoadCalibration: (),
+    calibrate.Compare: (),
+    parallel.Parallel: (Use.LOADING, Use.PARALLEL),
+    inspect.Inspect: (),
+}
 
 
 class Extension(ComfyExtension):
@@ -39,4 +42,4 @@ class Extension(ComfyExtension):
             await migration.register()
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
-        return list(NODES)
+        return refusals.as_far_as_usable(NODES)

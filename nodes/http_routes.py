@@ -10,6 +10,7 @@ from aiohttp.typedefs import Handler
 from server import PromptServer
 
 from comfy_nibble.errors import NibbleError
+from comfy_nibble.nodes import health
 
 PACK = Path(__file__).resolve().parents[1]
 
@@ -17,6 +18,9 @@ PACK = Path(__file__).resolve().parents[1]
 def register() -> None:
     routes = PromptServer.instance.routes
     routes.post("/nibble/summary")(_summary)
+    routes.get("/nibble/health")(health.status)
+    routes.post("/nibble/safe")(health.set_safe)
+    routes.post("/nibble/doctor")(health.run_doctor)
     # ComfyUI serves no files for a folder with a space in its name, and the page cuts a name at its first dot.
     for name, folder in nodes.LOADED_MODULE_DIRS.items():
         if Path(folder).resolve() == PACK and not re.fullmatch(r"[\w-]+", name, re.ASCII):

@@ -31,6 +31,8 @@ from comfy_nibble.loaders.identity import Identity
 from comfy_nibble.loaders.origin import Loader, Origin
 from comfy_nibble.ops import compute as compute_option
 from comfy_nibble.ops import weights
+from comfy_nibble.ops.host import consequences
+from comfy_nibble.ops.host.consequences import Use
 from comfy_nibble.ops.host.types import ModelPatcher
 from comfy_nibble.ops.mapped import watching
 from comfy_nibble.ops.modules import layers, model_state
@@ -51,6 +53,7 @@ class Loading(contextlib.ExitStack):
         super().__init__()
         if compute not in compute_option.CHOICES:
             raise NibbleError(f"compute is {compute!r}. Choose one of {', '.join(compute_option.CHOICES)}.")
+        _require_fit_host()
         self.files = files
         self.path = Path(" with ".join(file.path.name for file in files))  # errors name every file
         self._compute = compute
@@ -190,6 +193,14 @@ class Loading(contextlib.ExitStack):
         model_state.of(model).error_share = min(compute_option.share_in(file.metadata) for file in self.files)
         adopt(patcher, self._compute)
         origin.attach(patcher, model_origin)
+
+
+def _require_fit_host() -> None:
+    consequences.require(Use.LOADING)
+    consequences.switch_off_features()
+    from comfy_nibble.loaders.trial import first_load  # which loads a model, and so imports this module
+
+    first_load.require_sound_host()
 
 
 def _shapes_if_unhooked(layer: Module) -> dict[str, tuple[int, ...]]:

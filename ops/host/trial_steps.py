@@ -1,0 +1,51 @@
+"""Running a model without ComfyUI's model management, which would unload the user's models to make room for it."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, Protocol, cast
+
+import torch
+from torch import Tensor
+
+from comfy_nibble.ops.host.contract import mirrors
+from comfy_nibble.ops.host.types import ModelPatcher
+
+ALL_BYTES = 1e32  # as ComfyUI says it
+
+
+@mirrors("comfy.model_patcher.ModelPatcher")
+class _Runnable(Protocol):
+    wrappers: dict[str, Any]
+
+    def partially_load(self, device_to: torch.device, extra_memory: float) -> object: ...
+
+    def partially_unload(self, device_to: torch.device, memory_to_free: float) -> object: ...
+
+    def pre_run(self) -> None: ...
+
+    def cleanup(self) -> None: ...
+
+    def detach(self) -> object: ...
+
+
+@contextlib.contextmanager
+def loaded(patcher: ModelPatcher, room: float = ALL_BYTES) -> Iterator[None]:
+    """As for a sampler, with so many bytes of the device's memory for its weights."""
+    runnable = cast(_Runnable, patcher)
+    with contextlib.ExitStack() as stack:
+        stack.callback(runnable.detach)
+        runnable.partially_load(patcher.load_device, room)
+        stack.callback(runnable.cleanup)
+        runnable.pre_run()
+        yield
+
+
+def evict(patcher: ModelPatcher) -> None:
+    """Takes the weights of a loaded model off the device, as another model that needs the room would."""
+    cast(_Runnable, patcher).partially_unload(patcher.offload_device, ALL_BYTES)
+
+
+def step(patcher: ModelPatcher, latent: Tensor, sigma: Tensor, text: Tensor) -> Tensor:
+    """The denoised latent, inside `loaded`."""
+    options = {"wrappers": cast(_Runnable, patcher).wrappers}
+    return patcher.model.apply_model(latent, sigma, c_crossattn=text, transformer_options=options)
