@@ -18,7 +18,6 @@ def run_main(folder: Path, scratch: Path, flags: Sequence[str], lacks_gpu: Calla
     sys.argv = [
         str(script),
         "--quick-test-for-ci",  # exit when the start-up is done
-        "--disable-api-nodes",  # they need a signed-in browser
         "--verbose=WARNING",
         f"--front-end-root={scratch}",  # no page is served
         # A start empties the temp folder and locks the database, and a running ComfyUI may be using its own.
@@ -33,6 +32,7 @@ def run_main(folder: Path, scratch: Path, flags: Sequence[str], lacks_gpu: Calla
 
     if not args.cpu and args.directml is None:
         args.cpu = lacks_gpu()
+    _leave_out_services(vars(args))
     logging.root.addFilter(_is_worth_showing)
 
     # Under any other name main.py leaves out --cuda-device and its choice of allocator.
@@ -45,6 +45,14 @@ def run_main(folder: Path, scratch: Path, flags: Sequence[str], lacks_gpu: Calla
         if stop.code:
             raise
     return main
+
+
+def _leave_out_services(flags: dict[str, object]) -> None:
+    """The paid nodes need a signed-in browser, and the asset catalogue would scan every model for one run."""
+    renamed = "disable_partner_nodes"
+    flags[renamed if renamed in flags else "disable_api_nodes"] = True
+    if "disable_assets" in flags:  # before that flag, the catalogue is off unless asked for
+        flags["disable_assets"] = True
 
 
 def _is_worth_showing(record: logging.LogRecord) -> bool:

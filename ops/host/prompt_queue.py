@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import functools
+import inspect
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -98,7 +100,7 @@ class _QueueOfOne(execution.PromptQueue):
 def execute(main: ModuleType, prompt: Prompt, prompt_id: str, output_nodes: list[str]) -> Execution:
     """In the worker loop of ComfyUI's main.py, on this thread."""
     host = _server()
-    work = _worker_loop(main)
+    work = _worker_loop(main, host)
     # Nodes post progress to the server's loop, and some wait on it.
     threading.Thread(target=host.loop.run_until_complete, args=(host.publish_loop(),), daemon=True).start()
 
@@ -115,9 +117,17 @@ def execute(main: ModuleType, prompt: Prompt, prompt_id: str, output_nodes: list
     return Execution({}, (last_event["node_id"], cause))
 
 
-def _worker_loop(main: ModuleType) -> Callable[[PromptQueue, PromptServer], None]:
+def _worker_loop(main: ModuleType, host: PromptServer) -> Callable[[PromptQueue, PromptServer], None]:
     """main.py cannot be imported, so the start-up check does not see this name."""
     if not hasattr(main, "prompt_worker"):
         raise NibbleError("This ComfyUI's main.py has no prompt_worker. Update ComfyUI-Nibble.")
-    loop: Callable[[PromptQueue, PromptServer], None] = main.prompt_worker
-    return loop
+    # After the queue and the server, newer versions take some of the server's parts, such as `asset_manager`.
+    _, _, *further = inspect.signature(main.prompt_worker).parameters.values()
+    parts = {}
+    for parameter in further:
+        is_variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+        if parameter.name in vars(host):
+            parts[parameter.name] = vars(host)[parameter.name]
+        elif parameter.default is parameter.empty and not is_variadic:
+            raise NibbleError(f"This ComfyUI's prompt_worker needs a {parameter.name!r}. Update ComfyUI-Nibble.")
+    return functools.partial(main.prompt_worker, **parts)

@@ -12,7 +12,8 @@ from pathlib import Path
 # ComfyUI's flags that choose dtypes, attention, kernels and memory handling.
 _SHARED_FLAGS = re.compile(
     r"cpu|fast|deterministic|.*(attention|xformers|vram|async_offload|mmap|triton_backend).*|.*_unet|force_fp\d+"
-    r"|supports_fp8_compute|force_non_blocking|gpu_only|disable_(pinned|smart)_memory|disable_nvml_pressure|fast_disk"
+    r"|supports_fp8_compute|force_non_blocking|gpu_only|disable_(pinned|smart)_memory|disable_nvml_pressure"
+    r"|(disable_)?fast_disk|disable_cuda_graphs|disable_comfy_compiler"
 )
 _GIB = 2**30
 

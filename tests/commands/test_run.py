@@ -1,5 +1,7 @@
 import json
 import os
+import re
+import shutil
 from pathlib import Path
 
 import nodes
@@ -61,6 +63,35 @@ def test_a_run_has_all_that_comfyui_starts_with(tmp_path):
     assert preview.exists()
     assert r"[WARNING] a title \x1b]0;from a file\x07" in done.stderr
     assert "\x1b" not in done.stderr
+
+
+def later_comfyui(folder):
+    """The installed one, whose worker takes a part of the server, and whose flags have their later names."""
+    installed = comfyui.find()
+    skipped = shutil.ignore_patterns(".*", "custom_nodes", "*.gguf", "*.safetensors", "*.ckpt")
+    shutil.copytree(installed, folder, ignore=skipped)
+    script = (folder / "main.py").read_text("utf-8")
+    script, count = re.subn(r"(?m)^def prompt_worker\((.*)\):$", LATER_WORKER, script)
+    assert count == 1
+    thread = r"(threading.Thread\(target=prompt_worker.*)\.start\(\)"
+    script = re.sub(thread, "prompt_server.later_part = 'a part of the server'", script)
+    write(folder / "main.py", script.replace("not args.disable_api_nodes", "not args.disable_partner_nodes"))
+    flags = (folder / "comfy" / "cli_args.py").read_text("utf-8")
+    write(folder / "comfy" / "cli_args.py", flags + "\nargs.disable_partner_nodes = args.disable_assets = False\n")
+    return folder
+
+
+LATER_WORKER = r"""def prompt_worker(\1, later_part, optional=None):
+    print(later_part, args.disable_api_nodes, args.disable_partner_nodes, args.disable_assets)"""
+
+
+@pytest.mark.slow
+def test_a_later_worker_gets_the_parts_that_it_names_and_no_deprecated_flag(tmp_path):
+    graph = write(tmp_path / "blank.json", json.dumps({"blank": BLANK, "save": SAVE_BLANK}))
+    done = nibble("run", graph, "--comfyui", later_comfyui(tmp_path / "ComfyUI"), "--base-directory", tmp_path, "--cpu")
+    assert done.returncode == 0, done.stderr
+    assert "a part of the server False True True" in done.stdout + done.stderr
+    assert (tmp_path / "output" / "blank_00001_.png").exists()
 
 
 BLANK = {"class_type": "EmptyImage", "inputs": {"width": 8, "height": 8, "batch_size": 1, "color": 0}}
