@@ -4,7 +4,7 @@ Memory managers leave their own attributes on a model's modules, under new names
 addresses that must never be copied. So an attribute is taken only if it is one of these:
 
 - one that torch gives every module, or that the code of the model's own classes assigns;
-- a setting: a dtype, or a number or the like under a public name;
+- a setting: a dtype, or under a public name plain data, such as numbers and tensors in lists and dicts;
 - a replacement for a method, a function, or a reference to a part of the model.
 """
 
@@ -21,7 +21,7 @@ from torch.nn import Module
 
 _Model = TypeVar("_Model", bound=Module)
 
-_SETTING_TYPES = (bool, int, float, str, torch.device, type(None))
+_SETTING_TYPES = (bool, int, float, str, torch.device, torch.dtype, torch.Tensor, Module, type(None))
 _OUR_PACKAGE = __name__.partition(".")[0]
 
 
@@ -49,8 +49,15 @@ def copied(model: _Model, substitutes: Mapping[int, object]) -> _Model:
 def _is_setting(name: str, value: object) -> bool:
     if isinstance(value, torch.dtype):  # ComfyUI notes one for each tensor, under a name that starts as the tensor's
         return True
-    members = value if isinstance(value, tuple) else (value,)
-    return not name.startswith("_") and all(isinstance(member, _SETTING_TYPES) for member in members)
+    return not name.startswith("_") and _is_plain_data(value)
+
+
+def _is_plain_data(value: object) -> bool:
+    if isinstance(value, dict):
+        return all(map(_is_plain_data, value.values()))
+    if isinstance(value, list | tuple):
+        return all(map(_is_plain_data, value))
+    return isinstance(value, _SETTING_TYPES)
 
 
 def _is_behaviour(module: Module, name: str, value: object, own_modules: set[int]) -> bool:
@@ -62,13 +69,14 @@ def _is_behaviour(module: Module, name: str, value: object, own_modules: set[int
 
 @functools.cache
 def _names_assigned_by(module_class: type) -> frozenset[str]:
-    """What its methods assign to, on any object. Our own mixins assign only where a weight is at the moment."""
+    """What its methods and setters assign to, on any object. Our own mixins assign only where a weight is for now."""
     names: set[str] = set()
     for base in module_class.__mro__:
         if base is Module or base.__module__.partition(".")[0] == _OUR_PACKAGE:
             continue
         for member in vars(base).values():
-            if inspect.isfunction(member) and inspect.isfunction(method := inspect.unwrap(member)):
+            code = member.fset if isinstance(member, property) else member
+            if inspect.isfunction(code) and inspect.isfunction(method := inspect.unwrap(code)):
                 names.update(_names_assigned_in(method.__code__))
     return frozenset(names)
 

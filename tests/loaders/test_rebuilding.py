@@ -34,6 +34,7 @@ def test_what_is_left_on_a_used_model_is_not_copied(flux, mode, loader):
         "under_a_public_name": (threading.Lock(), 4096),
         "_view_of_the_device": torch.ones(1),
         "_was_faulted_in": True,
+        "_v_block": (threading.Lock(), 0, 4096),
     }
     with fake_gpu.MODES[mode](flux.size):
         model = load_model(flux.path, "exact") if loader == "ours" else tiny_models.load_dense(flux.values)
@@ -57,6 +58,25 @@ def test_a_method_that_another_pack_replaced_in_place_is_copied(flux):
     assert rebuilt.model.diffusion_model.final_layer._own_forward.__self__ is not last
     assert_same(sample(rebuilt), sample(model))
     assert_differ(sample(rebuilt), unpatched)
+
+
+def test_what_a_propertys_setter_keeps_is_copied():
+    class Model(torch.nn.Module):
+        """As Qwen-Image 2.1 has `current_patcher`, which a patcher sets only if it can read it."""
+
+        def __init__(self):
+            super().__init__()
+            self.current_patcher = None
+
+        @property
+        def current_patcher(self):
+            return self._current_patcher
+
+        @current_patcher.setter
+        def current_patcher(self, patcher):
+            self._current_patcher = patcher
+
+    assert module_copy.copied(Model(), {}).current_patcher is None
 
 
 # Stable Cascade takes 20 seconds to build.
