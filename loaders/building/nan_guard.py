@@ -1,7 +1,8 @@
 """A damaged scale shows only in the result. When a result is not finite, the files are searched for the cause."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from torch.nn import Module
 from torch.utils._pytree import tree_leaves
 
+from comfy_nibble.loaders.building.finite_outputs import FiniteOutputs
 from comfy_nibble.loaders.files import damage, dialects
 from comfy_nibble.loaders.files.model_file import ModelFile, StoredTensor
 from comfy_nibble.loaders.files.opening import open_model_file
@@ -25,6 +27,7 @@ class NanGuard:
     def __init__(self, files: Sequence[Identity]) -> None:
         self._files = files
         self._passed: set[Suspects] = set()
+        self._has_watched_layers = False
 
     def watch_steps(self, patcher: ModelPatcher) -> None:
         """Of a diffusion model."""
@@ -39,12 +42,21 @@ class NanGuard:
             self._search(_all_tensors)
 
     def _step(self, executor: Executor, *args: Any, **kwargs: Any) -> Tensor:
-        result: Tensor = executor(*args, **kwargs)
+        patcher = executor.class_obj.model_patcher
+        step = partial(executor, *args, **kwargs)
+        # In float16, ComfyUI's blocks turn NaN into 0 to survive overflow, so a finite result proves nothing.
+        hides_nan = patcher.model.get_dtype_inference() is torch.float16
+        result: Tensor = self._watching_layers(patcher, step) if hides_nan and not self._has_watched_layers else step()
         if not result.isfinite().all():
             self._search(dialects.diffusion_tensors)
-        elif executor.class_obj.inner_model.get_dtype_inference() is torch.float16:
-            # ComfyUI's blocks then turn NaN into 0 to survive overflow, so a finite result proves nothing.
-            self._search(_diffusion_blocks)
+        return result
+
+    def _watching_layers(self, patcher: ModelPatcher, step: Callable[[], Tensor]) -> Tensor:
+        """Only the weights that the step does not vouch for are read, since the file may have left the RAM."""
+        with FiniteOutputs(patcher.model.diffusion_model, patcher.load_device) as outputs:
+            result = step()
+        self._search(partial(_blocks_other_than, outputs.sound_weights()))
+        self._has_watched_layers = True
         return result
 
     def _after_forward(self, module: Module, inputs: object, result: object) -> None:
@@ -67,5 +79,6 @@ def _all_tensors(file: ModelFile) -> dict[str, StoredTensor]:
     return file.tensors
 
 
-def _diffusion_blocks(file: ModelFile) -> dict[str, StoredTensor]:
-    return {name: tensor for name, tensor in dialects.diffusion_tensors(file).items() if tensor.dtype is None}
+def _blocks_other_than(names: Collection[str], file: ModelFile) -> dict[str, StoredTensor]:
+    tensors = dialects.diffusion_tensors(file)
+    return {name: tensor for name, tensor in tensors.items() if tensor.dtype is None and name not in names}

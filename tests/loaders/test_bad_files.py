@@ -1,13 +1,16 @@
 """Each bad file is refused with its name, the cause and a next step. Each odd one draws what the good one draws."""
 
+import itertools
 import os
 import re
 
+import comfy.model_management
 import pytest
 import torch
 from comfy.sd1_clip import SDClipModel
 
 from comfy_nibble.errors import ModelFileError
+from comfy_nibble.loaders.files import damage
 from comfy_nibble.loaders.model import load_model
 from comfy_nibble.tests.support import bad_files, tiny_models
 from comfy_nibble.tests.support.host_models import as_in_a_node  # noqa: F401
@@ -33,6 +36,12 @@ def step(model, scale=1.0):
     return tiny_models.sample(model, [[text * scale, extras]], tiny_models.latent("flux"), steps=1)
 
 
+@pytest.fixture
+def computes_in_float16(monkeypatch):
+    """On a CPU, ComfyUI would compute a float16 model in float32."""
+    monkeypatch.setattr(comfy.model_management, "should_use_fp16", lambda *_, **__: True)
+
+
 def assert_explains(message, path, kind):
     assert message.startswith(f"{path.name} ")
     assert re.search(bad_files.BAD[kind][1], message.removeprefix(path.name)), message
@@ -49,15 +58,30 @@ def test_a_bad_file_is_refused_at_load(good, tmp_path, kind):
 
 @pytest.mark.parametrize("kind", bad_files.SEEN_IN_A_STEP)
 @pytest.mark.parametrize(
-    ("compute", "dtype"), [("exact", torch.float32), ("fast", torch.float32), ("exact", torch.float16)], ids=str
+    ("compute", "dtype"), list(itertools.product(["exact", "fast"], [torch.float32, torch.float16])), ids=str
 )
+@pytest.mark.usefixtures("computes_in_float16")
 def test_a_damaged_scale_stops_the_first_step_every_time(good, tmp_path, kind, compute, dtype):
     path = bad_files.write(kind, good, tmp_path)
     model = load_model(path, compute, {"dtype": dtype})
+    assert model.model.get_dtype_inference() == dtype
     for attempt in (model, model.clone()):
         with pytest.raises(ModelFileError) as refusal:
             step(attempt)
         assert_explains(str(refusal.value), path, kind)
+
+
+@pytest.mark.usefixtures("computes_in_float16")
+def test_a_float16_step_reads_again_only_the_weights_that_it_did_not_vouch_for(good, tmp_path, monkeypatch):
+    searched = []
+    monkeypatch.setattr(damage, "non_finite", lambda file: searched.extend(file.tensors))
+    model = load_model(good.write(tmp_path / "a.gguf"), "exact", {"dtype": torch.float16})
+    network = model.model.diffusion_model
+    network.params.guidance_embed = False  # so its layers do not run
+    step(model)
+    step(model)
+    assert sorted(searched) == ["guidance_in.in_layer.weight", "guidance_in.out_layer.weight"]
+    assert not any(layer._forward_hooks for layer in network.modules())
 
 
 def test_a_sound_file_is_not_blamed_for_a_bad_prompt(good, tmp_path):
