@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from comfy_nibble.errors import NibbleError
+from comfy_nibble.ops.host import fused_calls
 from comfy_nibble.parallel import group, sequence, wire
 from comfy_nibble.parallel.pool import Pool, SharedModel
 from comfy_nibble.quantize.calibration.recorder import Recorder
@@ -23,6 +24,10 @@ active: weakref.WeakKeyDictionary[torch.nn.Module, "Leader"] = weakref.WeakKeyDi
 
 class Follower(Recorder):
     """On a worker. What every rank sees alike, such as a modulation's input, is rank 0's to count."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__(model)
+        self.enter_context(fused_calls.unfused())
 
     def _add(self, name: str, **terms: Tensor) -> None:
         if "signature" not in terms and sequence.sees_own_tokens(name):

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from comfy_nibble.errors import NibbleError
+from comfy_nibble.ops.host import fused_calls
 from comfy_nibble.ops.host.types import ModelPatcher
 from comfy_nibble.quantize.calibration import matching
 from comfy_nibble.quantize.calibration.probes import Prober
@@ -44,7 +45,7 @@ def calibrate(
     if earlier:  # now, not after the whole run
         matching.require_same_layers(earlier, widths, title)
     make_recorder = patcher.get_attachment(RECORDER) or Recorder
-    with make_recorder(model) as recording:
+    with fused_calls.unfused(), make_recorder(model) as recording:
         prober = Prober(model, recording)
         run.sample(patcher, around)
         found = Calibration(type(patcher.model).__name__, prober.layers())
