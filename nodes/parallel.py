@@ -1,6 +1,6 @@
 """The node that runs one model on several devices."""
 
-from comfy_api.latest import io
+from comfy_api.latest import io, ui
 
 from comfy_nibble.nodes import schemas
 from comfy_nibble.ops.host.types import ModelPatcher
@@ -35,6 +35,10 @@ class Parallel(io.ComfyNode):
 
     @classmethod
     def execute(cls, model: ModelPatcher, devices: str = "all", weights: str = "auto") -> io.NodeOutput:
+        from comfy_nibble.parallel import devices as device_lists
         from comfy_nibble.parallel.model import parallel
 
-        return io.NodeOutput(parallel(model, devices, weights))
+        result = parallel(model, devices, weights)
+        if len(device_lists.parse(devices, model.load_device)) == 1:
+            return io.NodeOutput(result, ui=ui.PreviewText(device_lists.why_alone(model.load_device)))
+        return io.NodeOutput(result)

@@ -40,7 +40,7 @@ def parse(text: str, first: torch.device) -> Devices:
             example = gpus[:2] or [own, own]
             raise NibbleError(
                 f"devices names {name!r}, and this model can run on {', '.join(gpus or [own])}. Write `all`, or a list "
-                f"such as {','.join(example)}."
+                f"such as {','.join(example)}. {advice_on_hidden_gpus(first)}".rstrip()
             )
     if own not in names:
         raise NibbleError(f"devices must include {own}, where ComfyUI loads this model.")
@@ -58,6 +58,23 @@ def parse(text: str, first: torch.device) -> Devices:
     if REMOTE in devices:
         listening_address()
     return devices
+
+
+def advice_on_hidden_gpus(first: torch.device) -> str:
+    """Empty unless ComfyUI may have been kept from seeing some. On Windows, newer versions hide all but one."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if first.type != "cuda" or visible is None:
+        return ""
+    return (
+        f"ComfyUI sees only the GPUs {visible!r}. If this machine has more, start ComfyUI with their numbers, as in "
+        "--cuda-device 0,1. On Windows, without that flag, it takes one."
+    )
+
+
+def why_alone(first: torch.device) -> str:
+    """For the user whose Parallel node has one device."""
+    advice = advice_on_hidden_gpus(first) or "It needs two or more in devices."
+    return f"The Parallel node does nothing, since its only device is {first}. {advice}"
 
 
 def local_count(devices: Devices) -> int:

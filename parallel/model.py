@@ -41,7 +41,7 @@ def parallel(
     if checkpoint and (len(ranks) == 1 or weights != "sharded"):
         raise NibbleError("A checkpoint loads into a model with sharded weights, on two devices or more.")
     if len(ranks) == 1:
-        logging.info("Nibble: there is one device, %s, so the Parallel node changes nothing.", ranks[0])
+        logging.warning("Nibble: %s", device_lists.why_alone(patcher.load_device))
         return patcher
     unrepeatable.refuse_rivals(patcher)
 
