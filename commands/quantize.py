@@ -61,11 +61,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _preset(args: argparse.Namespace) -> presets.Preset:
     with contextlib.suppress(NibbleError):
         return presets.preset_named(args.to)
-    host_formats: dict[str, str] = {}
-    if args.to[:1].upper() not in "QI":  # it may be a format that this ComfyUI has added
-        with contextlib.suppress(NibbleError):
-            host_formats = comfyui.registered_formats(args.comfyui)
-    return presets.preset_named(args.to, host_formats)
+    asks_comfyui = presets.may_be_newer_format(args.to) and comfyui.is_available(args.comfyui)
+    return presets.preset_named(args.to, _proven_formats(args) if asks_comfyui else None)
+
+
+def _proven_formats(args: argparse.Namespace) -> list[str]:
+    comfyui.make_importable(args.comfyui)
+    from comfy_nibble.ops.host import consequences
+
+    consequences.require(consequences.Use.QUANTIZING)
+    from comfy_nibble.quantize import proven_formats
+
+    return proven_formats.names()
 
 
 def run(args: argparse.Namespace) -> None:
@@ -78,19 +85,23 @@ def run(args: argparse.Namespace) -> None:
     from comfy_nibble.quantize.calibration import imatrix
 
     rules = texts.read(args.recipe, errors="replace") if args.recipe else ""  # a comment may be in any code page
+    recipes.refuse_typos(rules)
     calibration = imatrix.load(args.calibration) if args.calibration else None
     file = open_model_file(args.source)
 
-    has_comfyui = bool(args.lora) or comfyui.is_available(args.comfyui)
-    host_formats = comfyui.registered_formats(args.comfyui) if has_comfyui else {}
-    recipe = recipes.parse(rules, args.size, host_formats)
-    preset = tuning.preset_for(preset, recipe)
+    preset = tuning.preset_for(preset, recipes.Recipe(size=args.size))
     stem = convert.stem(args.source)
     suffix = convert.suffix(preset)
     target = _target(args, f"{stem}-{preset.name}{suffix}")
     container = convert.container_for(target, preset)
 
-    source = sources.of_file(file, host_formats)
+    # Only now, with each typo refused: importing ComfyUI takes seconds.
+    has_comfyui = bool(args.lora) or comfyui.is_available(args.comfyui)
+    proven = _proven_formats(args) if has_comfyui else None
+    presets.preset_named(args.to, proven)  # raises for a format that this ComfyUI does not read back
+    recipe = recipes.parse(rules, args.size, proven)
+
+    source = sources.of_file(file, comfyui.registered_formats(args.comfyui) if has_comfyui else {})
     if has_comfyui:
         source = _as_comfyui_sees_it(source, args.lora)
     if not args.dry_run:  # before the planning, which can take a minute

@@ -16,7 +16,7 @@ from comfy_nibble.loaders.text import pickles
 from comfy_nibble.nodes import folders
 from comfy_nibble.nodes.schemas import NONE
 from comfy_nibble.ops.host import native_formats
-from comfy_nibble.quantize import families, plans, presets, recipes, sources
+from comfy_nibble.quantize import families, plans, presets, proven_formats, recipes, sources
 from comfy_nibble.units import as_size
 
 # The inputs that name a model's files, in our loaders and in ComfyUI's, with the kind of file that each takes.
@@ -150,8 +150,8 @@ def _planned_sizes(path: Path, _stamps: object, chain: tuple[str, ...], rules: s
 
     The first preset is a loader's if `on_load`, and the last has the rules.
     """
-    host_formats = native_formats.registered_formats()
-    source = sources.of_file(open_model_file(path), host_formats)
+    host_formats = proven_formats.names()
+    source = sources.of_file(open_model_file(path), native_formats.registered_formats())
     sizes: dict[str, int] = {}
     for number, name in enumerate(chain, 1):
         preset = presets.preset_named(name, host_formats)

@@ -11,7 +11,7 @@ from comfy_nibble.nodes import folders, outputs, schemas, showing
 from comfy_nibble.nodes.schemas import CalibrationType, RecipeType
 from comfy_nibble.ops.host import native_formats
 from comfy_nibble.ops.host.types import ModelPatcher
-from comfy_nibble.quantize import presets
+from comfy_nibble.quantize import presets, proven_formats
 from comfy_nibble.units import as_size
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ def _tuning_inputs() -> list[io.Input]:
 
 
 def _preset(name: str) -> presets.Preset:
-    return presets.preset_named(name, native_formats.registered_formats())
+    return presets.preset_named(name, proven_formats.names())
 
 
 def _save(plan: "Plan", folder: str, prefix: str) -> tuple[Path, str]:
@@ -96,7 +96,7 @@ class MakeRecipe(io.ComfyNode):
         from comfy_nibble.quantize import recipes
 
         size = math.ceil(round(target_size_gb * 1e9, 3))  # rounded first, or a float's last bit could add a byte
-        return io.NodeOutput(recipes.parse(rules, size, native_formats.registered_formats()))
+        return io.NodeOutput(recipes.parse(rules, size, proven_formats.names()))
 
 
 class QuantizeModel(io.ComfyNode):

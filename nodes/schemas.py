@@ -6,8 +6,7 @@ from comfy_api.latest import io
 
 from comfy_nibble.nodes import folders
 from comfy_nibble.ops import compute
-from comfy_nibble.ops.host import native_formats
-from comfy_nibble.quantize import presets
+from comfy_nibble.quantize import presets, proven_formats
 
 LOADERS = "model/loaders"
 QUANTIZERS = "model/quantize"
@@ -44,7 +43,7 @@ def compute_input() -> io.Combo.Input:
 def quantize_input() -> io.Combo.Input:
     return optional_choice(
         "quantize",
-        [NONE, *presets.presets(native_formats.registered_formats())],
+        [NONE, *presets.presets(proven_formats.names())],
         "Quantizes the file the first time it is loaded, and keeps the result in models/nibble_cache. "
         "Q8_0 is close to lossless at half the size; Q4_K_M is under a third.",
     )
@@ -53,7 +52,7 @@ def quantize_input() -> io.Combo.Input:
 def preset_input() -> io.Combo.Input:
     return io.Combo.Input(
         "preset",
-        options=list(presets.presets(native_formats.registered_formats())),
+        options=list(presets.presets(proven_formats.names())),
         default="Q4_K_M",
         tooltip="Upper case: GGUF. Lower case: ComfyUI's own formats, which it loads without this pack.",
     )

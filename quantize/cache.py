@@ -21,6 +21,7 @@ from comfy_nibble.quantize import (
     held_entries,
     plans,
     presets,
+    proven_formats,
     sources,
 )
 from comfy_nibble.quantize.plans import Plan
@@ -35,7 +36,7 @@ _LONGEST_STEM = 48
 
 def quantized(path: Path, preset_name: str, root: Path, progress: Progress = unwatched) -> Path:
     """The source in that preset, as a `HeldPath` into the cache in `root`; `path` itself if it would not shrink."""
-    preset = presets.preset_named(preset_name, native_formats.registered_formats())
+    preset = presets.preset_named(preset_name, proven_formats.names())
     folder = root / cache_folder.LAYOUT
     cache_folder.limit()  # a bad setting is refused before any work
 

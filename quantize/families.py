@@ -15,7 +15,6 @@ CONTROL_OUTPUT = re.compile(r"^controlnet_\w*blocks\.|(before|after)_proj")
 TOKEN_TABLE = re.compile(
     r"(^|[._])(token_embd|embed_tokens\w*|word_embeddings|shared|lm_head)\.weight$|^output\.weight$"
 )
-TOKENIZER = re.compile(r"(spiece_model|tekken_model|tokenizer_json)$")
 
 ROLES = {
     "value": re.compile(r"\.(v|to_v|v_proj|add_v_proj|attn_v|wv|w[12]v)\.weight$"),
@@ -44,6 +43,7 @@ class Family:
 
 
 _SCALES = r"(?<=(query|..key)_norm\.)weight$", "scale"
+UNKNOWN = Family("unknown", "flux", "")
 # The first that matches wins.
 DIFFUSION = [
     Family("Hunyuan Video", "hyvid", r"txt_in\.individual_token_refiner\.", r"txt_in\.|byt5_in\."),
@@ -67,7 +67,7 @@ DIFFUSION = [
     Family("Flux", "flux", r"^single_transformer_blocks\.0\.proj_mlp\.", scaled=False, foreign=True),
     Family("SD3 or PixArt", "sd3", r"^pos_embed\.proj\.", scaled=False, foreign=True),
     Family("diffusers UNet", "sdxl", r"^down_blocks\.0\.resnets\.", scaled=False),
-    Family("unknown", "flux", ""),
+    UNKNOWN,
 ]
 _TOWERS = r"(^|\.)(visual|vision_model|vision_tower|audio_model)\..*(merger|patch_embed)"
 CLIP = Family("CLIP", "nibble", r"(^|\.)(text_model\.encoder\.layers|transformer\.resblocks)\.", scaled=False)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 
 import comfy.model_base
 import torch
@@ -27,16 +28,17 @@ from comfy_nibble.quantize.sources import Source, Weight
 def source_of(patcher: ModelPatcher, to_bake: Stacks) -> Source:
     """The diffusion model of a MODEL that `rebuilding.unpatch` has restored, under the model's own names."""
     host_formats = native_formats.registered_formats()
+    file = _own_file(patcher)
+    path = file.path if file else Path(type(patcher.model).__name__)  # errors name it
     found = []
-    for weight in _weights(patcher.model.diffusion_model, host_formats):
+    for weight in _weights(patcher.model.diffusion_model, host_formats, path):
         weights.require_unchanged(weight.stored_tensors)
         key = PREFIX + weight.name
         found.append(patch_stacks.patched(weight.named(weight.name), key, to_bake.get(key, ())))
 
-    file = _own_file(patcher)
     patched_count = sum(weight.patch is not None for weight in found)
     return Source(
-        name=file.path.name if file else type(patcher.model).__name__,
+        name=path.name,
         weights=found,
         family=families.family_of([weight.name for weight in found], families.DIFFUSION),
         kind=kinds.DIFFUSION_MODEL,
@@ -56,7 +58,9 @@ def for_saving(patcher: ModelPatcher) -> Source:
 
     flags = _flags(patcher, source.file)
     found = [weight for weight in saved_form.as_in_a_file(source, config) if weight.name not in flags]
-    found += [sources.of_tensor(name, tensor).named(name) for name, tensor in flags.items()]
+    held = {weight.name for weight in found}
+    extras = _settings(patcher.model.diffusion_model) | _non_weights(source.file) | flags
+    found += [sources.of_tensor(name, tensor).named(name) for name, tensor in extras.items() if name not in held]
 
     notes = []
     if source.file is None:
@@ -79,6 +83,29 @@ def _flags(patcher: ModelPatcher, file: ModelFile | None) -> dict[str, Tensor]:
     return flags
 
 
+def _settings(model: Module) -> dict[str, Tensor]:
+    """What modules without weights save of themselves, such as the JSON that chooses a block's attention."""
+    found: dict[str, Tensor] = {}
+    for path, module in model.named_modules(remove_duplicate=False):
+        if not (module._parameters or module._buffers or module._modules):
+            state = module.state_dict(prefix=f"{path}.")
+            found |= {name: value.cpu() for name, value in state.items() if isinstance(value, Tensor)}
+    return found
+
+
+def _non_weights(file: ModelFile | None) -> dict[str, Tensor]:
+    """The file's own, since ComfyUI drops those that it does not know, and spells JSON its own way."""
+    if file is None:
+        return {}
+    source = sources.of_file(file)
+    found = {}
+    for weight in source.weights:
+        is_the_models = weight.inner or source.kind is not kinds.CHECKPOINT
+        if is_the_models and not (weight.is_real and weight.numel):  # an empty tensor is a flag
+            found[weight.inner or weight.name] = weight.read()
+    return found
+
+
 def _own_file(patcher: ModelPatcher) -> ModelFile | None:
     """The file that the model was loaded from, if it is still the same and we read its kind."""
     found = origin.of(patcher)
@@ -89,7 +116,7 @@ def _own_file(patcher: ModelPatcher) -> ModelFile | None:
     return open_model_file(path) if is_readable else None
 
 
-def _weights(model: Module, host_formats: HostFormats) -> Iterator[Weight]:
+def _weights(model: Module, host_formats: HostFormats, file: Path) -> Iterator[Weight]:
     """Not from `state_dict()`, where each pack's layers put what suits them."""
     for path, layer in model.named_modules(remove_duplicate=False):
         tensors = _own_tensors(layer)
@@ -99,7 +126,7 @@ def _weights(model: Module, host_formats: HostFormats) -> Iterator[Weight]:
             if is_native and leaf == "weight":
                 state = cast_layers.native_state_dict(layer)
                 parts = {end: part.cpu() for end, part in state.items() if end != "bias"}
-                yield sources.of_layer(name, parts, host_formats, tuple(tensor.shape))
+                yield sources.of_layer(name, parts, host_formats, file, tuple(tensor.shape))
             elif not (is_native and leaf in scales.COMPANIONS):
                 yield sources.of_tensor(name, _plain_or_blocks(tensor))
 

@@ -1,6 +1,7 @@
 """ComfyUI's own quantized formats, made and read with kitchen's layouts."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from types import MappingProxyType
 
 import torch
@@ -8,10 +9,10 @@ from comfy_kitchen import tensor as kitchen
 from comfy_kitchen.tensor import QuantizedLayout
 from torch import Tensor
 
-from comfy_nibble.errors import NibbleError
+from comfy_nibble.errors import ModelFileError
 from comfy_nibble.loaders.files import scales
 from comfy_nibble.ops import weights
-from comfy_nibble.quantize.presets import NATIVE
+from comfy_nibble.quantize.presets import NATIVE, our_name_for
 
 NativeLayer = dict[str, Tensor]  # by the ends of their names: "weight", "weight_scale", "comfy_quant"
 HostFormats = Mapping[str, str]  # what the installed ComfyUI registers: a format's name -> its layout's
@@ -36,8 +37,7 @@ _MARKED = ("convrot", "convrot_groupsize", "group_size")  # a layout's parameter
 
 def type_of(marker: scales.Marker) -> str:
     """Our name for the marker's format."""
-    name: str = marker["format"]
-    return next((ours for ours, theirs in NATIVE.items() if theirs == name), name)
+    return our_name_for(marker["format"])
 
 
 def bits(kind: str) -> float:
@@ -87,6 +87,8 @@ def _options(kind: str, columns: int, peak: float) -> dict[str, object]:
         return {"scale": _scale(peak / _LARGEST_NVFP4)}
     if kind == "int8":
         return {"per_channel": True, "convrot": columns % _ROTATED == 0}
+    if kind == "w6a8_int8":  # it shares the layout of 4-bit codes
+        return {"bits": 6}
     return {}
 
 
@@ -102,9 +104,9 @@ def joined(slabs: list[NativeLayer]) -> NativeLayer:
     return layer
 
 
-def decode(name: str, layer: NativeLayer, shape: tuple[int, ...], host_formats: HostFormats) -> Tensor:
-    """The float32 weight that does what the layer does."""
-    marker = scales.marker_in(layer["comfy_quant"])
+def decode(name: str, layer: NativeLayer, shape: tuple[int, ...], host_formats: HostFormats, path: Path) -> Tensor:
+    """The float32 weight that does what the layer does. `path` is the file that it came from."""
+    marker = scales.marker_in(layer["comfy_quant"], path)
     kind = type_of(marker)
     try:
         layout = _layout(kind, host_formats)
@@ -112,8 +114,8 @@ def decode(name: str, layer: NativeLayer, shape: tuple[int, ...], host_formats: 
         params = layout.Params(orig_dtype=torch.float32, orig_shape=shape, **fields)
         padded: Tensor = layout.dequantize(codes, params)
     except (KeyError, ValueError, TypeError, RuntimeError, AssertionError) as error:
-        raise NibbleError(
-            f"{name!r} is stored as {kind!r} in a way that cannot be decoded. Use the model's unquantized file."
+        raise ModelFileError(
+            path, f"stores {name!r} as {kind!r} in a way that cannot be decoded. Use the model's unquantized file."
         ) from error
     values = padded[: shape[0], : shape[1]]
     if "pre_quant_scale" in layer:

@@ -1,11 +1,12 @@
 """A file gets its name only if ComfyUI takes it for the same model as its source, and loads it."""
 
+import contextlib
 import gc
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from comfy_nibble.errors import ModelFileError, NibbleError
+from comfy_nibble.errors import NibbleError
 from comfy_nibble.loaders.checkpoint import load_checkpoint
 from comfy_nibble.loaders.controlnet import load_controlnet
 from comfy_nibble.loaders.files import dialects, kinds, open_model_file
@@ -13,8 +14,11 @@ from comfy_nibble.loaders.model import load_model
 from comfy_nibble.loaders.text.encoder import load_text_encoder
 from comfy_nibble.ops.host import detection
 from comfy_nibble.ops.host.types import ModelConfig
-from comfy_nibble.quantize import sources
+from comfy_nibble.quantize import families, sources
 from comfy_nibble.quantize.sources import Source
+
+# Alone, most encoders load as the same model under any type. UMT5 is told from T5 by its type only.
+_TEXT_TYPES = ("stable_diffusion", "wan")
 
 
 def require_known_again(source: Source, built: ModelConfig) -> None:
@@ -41,9 +45,17 @@ def require_loadable(source: Source, config: ModelConfig | None, output: Path) -
     problem = _problem(load, output)
     if problem is None:
         return None
-    if config is None and source.file and (inherited := _problem(load, source.file.path)):
+    must_load = config is not None or _is_of_a_known_family(source)
+    if not must_load and source.file and (inherited := _problem(load, source.file.path)):
+        if source.kind is kinds.TEXT_ENCODER:
+            return "The output was read back but not loaded, as this encoder does not load on its own."
         return f"The output could not be checked, as the source does not load either: it {inherited}"
     raise NibbleError(f"Nothing was saved: the quantized {source.name} would not load. It {problem}")
+
+
+def _is_of_a_known_family(source: Source) -> bool:
+    """Under ComfyUI's names. Others may be for diffusers, or for a later ComfyUI."""
+    return source.may_be_diffusion and source.family.scaled and source.family != families.UNKNOWN
 
 
 def _detected_in(path: Path) -> ModelConfig | None:
@@ -59,10 +71,19 @@ def _loader_for(source: Source) -> Callable[[Path], object] | None:
     if source.may_be_diffusion:
         return partial(load_model, disable_dynamic=True)
     if source.kind is kinds.TEXT_ENCODER:
-        return lambda path: load_text_encoder([path], mmproj=None, disable_dynamic=True)
+        return _load_as_some_type
     if source.kind is kinds.CONTROLNET:
         return load_controlnet
     return None
+
+
+def _load_as_some_type(path: Path) -> None:
+    *first_types, last_type = _TEXT_TYPES
+    for clip_type in first_types:
+        with contextlib.suppress(NibbleError):
+            load_text_encoder([path], clip_type, mmproj=None, disable_dynamic=True)
+            return
+    load_text_encoder([path], last_type, mmproj=None, disable_dynamic=True)
 
 
 def _problem(load: Callable[[Path], object], path: Path) -> str | None:
@@ -70,7 +91,7 @@ def _problem(load: Callable[[Path], object], path: Path) -> str | None:
     problem = None
     try:
         load(path)
-    except ModelFileError as error:
+    except NibbleError as error:
         problem = str(error).removeprefix(f"{path.name} ")
     gc.collect()  # a model has cycles, and Windows renames no file that is still mapped
     return problem

@@ -1,5 +1,6 @@
 """The presets: a base type, and the roles that get a finer one. Imports no torch."""
 
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
@@ -53,18 +54,30 @@ NATIVE = {
 }
 
 
-def native_names(host_formats: Collection[str] = ()) -> list[str]:
-    """`host_formats` are those that the installed ComfyUI registers, which may be more than we know of."""
-    newer = [name for name in host_formats if name not in NATIVE.values()]
-    return [*NATIVE, *newer]
+def our_name_for(host_format: str) -> str:
+    return next((ours for ours, theirs in NATIVE.items() if theirs == host_format), host_format)
 
 
-def presets(host_formats: Collection[str] = ()) -> dict[str, Preset]:
+def may_be_newer_format(name: str) -> bool:
+    """Whether only ComfyUI, which takes seconds to import, can tell it from a typo. Its formats name their bits."""
+    looks_like_ggml = re.match(r"(i?q|b?f)\d", name.lower())
+    return any(map(str.isdigit, name)) and not looks_like_ggml
+
+
+def native_names(host_formats: Collection[str] | None = None) -> list[str]:
+    """`host_formats` are those that the installed ComfyUI reads back, if one was asked: maybe more, maybe fewer."""
+    if host_formats is None:
+        return list(NATIVE)
+    known = [ours for ours, theirs in NATIVE.items() if theirs in host_formats]
+    return known + [name for name in host_formats if name not in NATIVE.values()]
+
+
+def presets(host_formats: Collection[str] | None = None) -> dict[str, Preset]:
     native = [Preset(name, name) for name in native_names(host_formats)]
     return {preset.name: preset for preset in _GGUF_PRESETS + native}
 
 
-def preset_named(name: str, host_formats: Collection[str] = ()) -> Preset:
+def preset_named(name: str, host_formats: Collection[str] | None = None) -> Preset:
     known = presets(host_formats)
     if found := known.get(name.upper(), known.get(name.lower())):
         return found

@@ -1,7 +1,7 @@
 """A user's own choices on top of a preset: ordered `pattern = type` rules, and a size."""
 
 import fnmatch
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from comfy_nibble.errors import NibbleError
@@ -29,19 +29,41 @@ class Recipe:
     size: int = 0  # the most bytes that the output may have; 0 leaves the types to the preset
 
 
-def parse(text: str, size: int = 0, host_formats: Collection[str] = ()) -> Recipe:
+def parse(text: str, size: int = 0, host_formats: Collection[str] | None = None) -> Recipe:
     """One rule a line. `#` starts a comment."""
-    types = {name.lower(): name for name in (*ENCODABLE, *presets.native_names(host_formats), KEEP)}
+    types = _types(host_formats)
     rules = []
-    for number, line in enumerate(text.removeprefix("\ufeff").splitlines(), 1):
-        line = line.partition("#")[0].strip()
-        if not line:
-            continue
-        pattern, _, kind = map(str.strip, line.rpartition("="))
-        if not pattern or kind.lower() not in types:
-            raise NibbleError(
-                f"Line {number} of the recipe, {line[:200]!r}, is not a rule. "
-                f"Write `pattern = type`, with one of {', '.join(types.values())}."
-            )
-        rules.append(Rule(pattern, types[kind.lower()]))
+    for number, line, rule in _lines(text):
+        if not rule.pattern or rule.type.lower() not in types:
+            raise _not_a_rule(number, line, types)
+        rules.append(Rule(rule.pattern, types[rule.type.lower()]))
     return Recipe(tuple(rules), size)
+
+
+def refuse_typos(text: str) -> None:
+    """Raises what `parse` would with any ComfyUI."""
+    types = _types(None)
+    for number, line, rule in _lines(text):
+        may_be_a_type = rule.type.lower() in types or presets.may_be_newer_format(rule.type)
+        if not rule.pattern or not may_be_a_type:
+            raise _not_a_rule(number, line, types)
+
+
+def _types(host_formats: Collection[str] | None) -> dict[str, str]:
+    """By their names in lower case."""
+    return {name.lower(): name for name in (*ENCODABLE, *presets.native_names(host_formats), KEEP)}
+
+
+def _lines(text: str) -> Iterator[tuple[int, str, Rule]]:
+    """Each line that says something: its number, its words, and the rule as it was typed."""
+    for number, line in enumerate(text.removeprefix("\ufeff").splitlines(), 1):
+        if line := line.partition("#")[0].strip():
+            pattern, _, kind = map(str.strip, line.rpartition("="))
+            yield number, line, Rule(pattern, kind)
+
+
+def _not_a_rule(number: int, line: str, types: dict[str, str]) -> NibbleError:
+    return NibbleError(
+        f"Line {number} of the recipe, {line[:200]!r}, is not a rule. "
+        f"Write `pattern = type`, with one of {', '.join(types.values())}."
+    )

@@ -167,12 +167,14 @@ def of_tensor(name: str, tensor: Tensor) -> Weight:
     return Weight(name, tuple(tensor.shape), kind, stored_bytes(tensor).nbytes, lambda: tensor, {"": tensor})
 
 
-def of_layer(name: str, layer: NativeLayer, host_formats: HostFormats, shape: tuple[int, ...] | None = None) -> Weight:
-    """From a layer in one of ComfyUI's formats."""
-    kind = native.type_of(scales.marker_in(layer["comfy_quant"]))
+def of_layer(
+    name: str, layer: NativeLayer, host_formats: HostFormats, path: Path, shape: tuple[int, ...] | None = None
+) -> Weight:
+    """From a layer in one of ComfyUI's formats, and the file that it came from."""
+    kind = native.type_of(scales.marker_in(layer["comfy_quant"], path))
     shape = shape or native.shape_of(kind, layer)
     size = sum(part.nbytes for part in layer.values())
-    return Weight(name, shape, kind, size, partial(native.decode, name, layer, shape, host_formats), layer)
+    return Weight(name, shape, kind, size, partial(native.decode, name, layer, shape, host_formats, path), layer)
 
 
 def of_file(file: ModelFile, host_formats: HostFormats = NO_HOST) -> Source:
@@ -280,7 +282,7 @@ def _scaled(
     def values() -> Tensor:
         layer = read_layer()
         if "comfy_quant" in layer:
-            return native.decode(name, layer, codes.shape, host_formats)
+            return native.decode(name, layer, codes.shape, host_formats, file.path)
         return layer["weight"]
 
     # Reading any other layer multiplies its scales in, which must wait until its turn.
@@ -289,6 +291,6 @@ def _scaled(
     if has_bytes and (is_declared or has_one_scale):
         layer = read_layer()
         if "comfy_quant" in layer:
-            return of_layer(name, layer, host_formats)
+            return of_layer(name, layer, host_formats, file.path)
     size = sum(part.size for part in parts.values())
     return Weight(name, codes.shape, f"scaled {codes.type}", size, values)

@@ -20,7 +20,6 @@ from comfy_nibble.quantize.tensor_types import bits, blocks_for, holds, is_block
 # The peaks between which float16 neither runs out of digits nor overflows.
 _LEAST_HALF_PEAK = 2.0**-10
 _MOST_HALF_PEAK = 65504.0
-_EXACT_IN_FLOAT32 = 1 << 24
 _A_BYTE_EACH = ("fp8_e4m3", "fp8_e5m2", "mxfp8", "int8")  # the native formats that keep a matrix's width
 
 
@@ -77,6 +76,8 @@ class Destination:
 
     def step(self, weight: Weight, asked: str | None, decodes: bool = False) -> Step:
         """`asked` is None to keep the tensor. Unless `decodes`, one that is already small enough is left alone."""
+        if not weight.is_real:
+            return self._untouched(weight)
         if asked is not None and asked in FLOATS:
             return self._as_floats(weight, asked)
         may_stay = weight.is_copyable and holds(self.container, weight.type)
@@ -88,6 +89,12 @@ class Destination:
         if kind is None:
             return Step(weight, self._precise(weight), Outcome.KEPT)
         return Step(weight, kind, Outcome.QUANTIZED)
+
+    def _untouched(self, weight: Weight) -> Step:
+        """JSON, a tokenizer, flags or indices."""
+        if weight.type == "C64" and self.container == GGUF:
+            raise NibbleError(f"{weight.name!r} is complex, and a GGUF cannot hold that. Choose a native preset.")
+        return Step(weight, weight.type, Outcome.KEPT)
 
     def _as_floats(self, weight: Weight, kind: str) -> Step:
         if kind == "BF16" and self.container == GGUF and not is_linear(weight):  # other loaders cannot read it
@@ -123,7 +130,7 @@ class Destination:
         if self.container == GGUF:
             return self._precise_in_gguf(weight, is_small)
         needs_new_type = weight.is_quantized or (weight.patch is not None and is_small)
-        if not weight.is_real or not needs_new_type:
+        if not needs_new_type:
             return weight.type
         if is_small:
             return "F32"
@@ -131,8 +138,6 @@ class Destination:
 
     def _precise_in_gguf(self, weight: Weight, is_small: bool) -> str:
         """One that other loaders read in the tensor's place."""
-        if not weight.is_real:
-            return _integers_in_gguf(weight)
         is_readable = weight.type == "F16" or (weight.type == "BF16" and self._may_be_bytes(weight))
         if is_readable and weight.patch is None:
             return weight.type
@@ -147,12 +152,3 @@ class Destination:
         if not is_linear(weight):
             return False
         return weight.inner is None or (weight in self.body and selection.in_a_block(weight))
-
-
-def _integers_in_gguf(weight: Weight) -> str:
-    if weight.type == "C64":
-        raise NibbleError(f"{weight.name!r} is complex, and a GGUF cannot hold that. Choose a native preset.")
-    if weight.type in ("U8", "I8") and families.TOKENIZER.search(weight.name):
-        return "I8"
-    is_exact = sources.peak(weight.read().double()) <= _EXACT_IN_FLOAT32
-    return "F32" if is_exact else "I64"  # diffusers refuses integer types

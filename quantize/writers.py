@@ -13,7 +13,7 @@ from typing import BinaryIO, NamedTuple
 import torch
 
 from comfy_nibble.kernels.formats import FORMATS
-from comfy_nibble.loaders.files import gguf_file
+from comfy_nibble.loaders.files import gguf_file, non_weights
 from comfy_nibble.loaders.files.model_file import DTYPES
 from comfy_nibble.ops.layout import storage_shape
 from comfy_nibble.quantize.encoding import OutputTensor
@@ -148,7 +148,9 @@ class GGUFWriter(Writer):
     def _header(cls, plan: Plan, metadata: Metadata, entries: list[HeaderEntry]) -> bytes:
         folded = {step.weight.name: step for step in plan.steps if step.is_folded}
         true_shapes = {gguf_file.ORIGINAL_SHAPE + name: _int32s(step.weight.shape) for name, step in folded.items()}
-        metadata = metadata | true_shapes
+        relabelled = [step for step in plan.steps if step.type in non_weights.IN_GGUF]
+        true_types = {non_weights.TRUE_TYPE + step.weight.name: step.type for step in relabelled}
+        metadata = metadata | true_shapes | true_types
         parts = [gguf_file.MAGIC, struct.pack("<IQQ", _GGUF_VERSION, len(entries), len(metadata))]
         for key, value in metadata.items():
             parts.append(_text(key))
@@ -158,7 +160,7 @@ class GGUFWriter(Writer):
                 shape = storage_shape(FORMATS[folded[name].type], shape)
             parts.append(_text(name))
             parts.append(struct.pack(f"<I{len(shape)}Q", len(shape), *reversed(shape)))
-            parts.append(struct.pack("<IQ", _TYPE_IDS[kind], offset))
+            parts.append(struct.pack("<IQ", _TYPE_IDS[non_weights.IN_GGUF.get(kind, kind)], offset))
         header = b"".join(parts)
         return header + bytes(-len(header) % cls.alignment)
 

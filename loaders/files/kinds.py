@@ -46,6 +46,10 @@ UNKNOWN = Kind("model of an unknown kind")
 _TIMESTEP = r"^(?!vae\.|first_stage_model\.|decoder\.(up|mid|last|timestep|time_embedder))(.*[._])?" + (
     r"(time_in|t_embedder\d?|t_embedding|time_embed\w*|time_\w+_embed|timestep_\w+|adaln_single|tmlp|emb_in|img_in|clf)\."
 )
+_ADAPTER = r"[._](lora_(up|down|[ABab])|lora\.(up|down)|lokr_w1|hada_w1_a|oft_blocks)\b"
+_BESIDE_A_DENOISER = (
+    r"^(vae|first_stage_model|pretransform|text_encoders|cond_stage_model|conditioner\.(embedders|conditioners))\."
+)
 _DECODER = r"(^|\.)decoder\.(conv_in|conv1|up|up_blocks|upsamples|mid|middle|\d+)\.|^(taesd_decoder|vocoder)\."
 _TOKENS = r"(^|\.)(token_embd|embed_tokens|token_embedding|word_embeddings|shared)\.weight$"
 # Chroma, MiniMax H3 pruned of its timestep layers, SAM 3, RT-DETR and Depth Anything 3.
@@ -67,8 +71,8 @@ _SIGNS = [
     (MODEL_PATCH, [_PATCH]),
     (CONTROL_DIFFERENCE, [r"^difference$"]),
     (CONTROLNET, [r"^lora_controlnet$|(^|\.)(input_hint_block|controlnet_\w+|control_img_in|after_proj_list)\."]),
-    (LORA, [r"[._](lora_(up|down|[ABab])|lora\.(up|down)|lokr_w1|hada_w1_a|oft_blocks)\b"]),
-    (CHECKPOINT, [_TIMESTEP, r"^(vae|first_stage_model|text_encoders|cond_stage_model|conditioner\.embedders)\."]),
+    (LORA, [_ADAPTER]),
+    (CHECKPOINT, [_TIMESTEP, _BESIDE_A_DENOISER]),
     (DIFFUSION_MODEL, [_TIMESTEP]),
     (DIFFUSION_MODEL, [_WITHOUT_TIMESTEP]),
     (MODEL_PATCH, [r"^audio_proj\.proj1\."]),  # MultiTalk, which some Wan files have merged in
@@ -86,6 +90,14 @@ _SIGNS = [
 
 def kind_of(file: ModelFile) -> Kind:
     for kind, patterns in _SIGNS:
-        if all(any(map(re.compile(pattern).search, file.tensors)) for pattern in patterns):
+        matches = all(any(map(re.compile(pattern).search, file.tensors)) for pattern in patterns)
+        if matches and not (kind is LORA and _has_only_leftover_adapters(file)):
             return kind
     return UNKNOWN
+
+
+def _has_only_leftover_adapters(file: ModelFile) -> bool:
+    """A LoRA may hold a few whole layers, but a model has far more of them than a merge leaves adapters."""
+    adapters = sum(bool(re.search(_ADAPTER, name)) for name in file.tensors)
+    matrices = sum(name.endswith(".weight") and len(tensor.shape) > 1 for name, tensor in file.tensors.items())
+    return matrices > 2 * adapters

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from comfy_nibble.errors import ModelFileError
 from comfy_nibble.loaders import file_names
-from comfy_nibble.loaders.files import damage, gguf_file, model_file, safetensors_file
-from comfy_nibble.loaders.files.model_file import DOWNLOAD_AGAIN, MappedFile, ModelFile, damaged
+from comfy_nibble.loaders.files import damage, gguf_file, model_file, non_weights, safetensors_file
+from comfy_nibble.loaders.files.model_file import DOWNLOAD_AGAIN, MappedFile, ModelFile, StoredTensor, damaged
 from comfy_nibble.ops.mapped import watching
 
 _USE_THE_BUTTON = "Download the model with the download button on its page, signed in if the site asks for that."
@@ -94,8 +94,14 @@ def _whole_gguf(file: ModelFile) -> ModelFile:
         claims = [(part.metadata.get("split.no"), part.metadata.get("split.tensors.count")) for part in files]
         if claims != [(number, len(file.tensors)) for number in range(count)]:
             raise ModelFileError(path, "and the parts beside it are not from one model. Download all of them again.")
-    tensors = {name: t.reshaped(gguf_file.logical_shape(t, file.metadata)) for name, t in file.tensors.items()}
-    return replace(file, tensors=tensors)
+    return replace(file, tensors={name: _as_noted(tensor, file) for name, tensor in file.tensors.items()})
+
+
+def _as_noted(tensor: StoredTensor, file: ModelFile) -> StoredTensor:
+    """With the shape and the type that the header's keys give it, where GGUF's own could not."""
+    tensor = tensor.reshaped(gguf_file.logical_shape(tensor, file.metadata))
+    kind = non_weights.true_type(tensor, file.metadata)
+    return tensor if kind == tensor.type else replace(tensor, type=kind)
 
 
 def _whole_safetensors(file: ModelFile) -> ModelFile:

@@ -25,6 +25,8 @@ _HARMLESS = re.compile(
     r"bias$|(input|output|act|activation|[qkv])_|qscale_act$|weight_(shape|amax|scalar)$|alpha$|dora_scale$|diff(_b)?$"
 )
 _LIKE_A_SCALE = re.compile(r"scale|zero_?point|absmax|codebook")
+# Beside codes that have no scale of a known name, one of these is that scale: ModelOpt's lies in a child of the layer.
+_SCALE_OF_A_LAYER = re.compile(r"(?P<layer>.+?)(\.weight\w*\.\w*(scale|amax)\w*|\.weight_amax|\.q_scale|_scales?)")
 
 
 def refuse_their_layers(
@@ -45,14 +47,21 @@ def refuse_their_layers(
         beside_codes = weight and (layer in scaled or (_are_codes(weight) and _LIKE_A_SCALE.search(leaf)))
         owner = tensors.get(re.sub(r"[._]scales?(_inv)?$", "", name))  # of a bare parameter, such as in_proj_weight
         if beside_codes or (owner and owner is not tensor and _are_codes(owner)):
-            problem = (
-                f"is quantized in an unknown way: it has the scale or correction {name!r}, which cannot be applied."
-            )
-            raise ModelFileError(file.path, f"{problem} {USE_ANOTHER}")
+            raise _unknown_scale(file, name)
+    for name in tensors:
+        found = _SCALE_OF_A_LAYER.fullmatch(name)
+        weight = tensors.get(f"{found['layer']}.weight") if found else None
+        if found and weight and _are_codes(weight) and found["layer"] not in scaled:
+            raise _unknown_scale(file, name)
     for name, tensor in tensors.items():
         if name.endswith(".weight") and name.removesuffix(".weight") not in scaled and _are_integers(tensor):
             problem = f"holds {name!r} as integer codes, with no scale that says what they mean."
             raise ModelFileError(file.path, f"{problem} {USE_ANOTHER}")
+
+
+def _unknown_scale(file: ModelFile, name: str) -> ModelFileError:
+    problem = f"is quantized in an unknown way: it has the scale or correction {name!r}, which cannot be applied."
+    return ModelFileError(file.path, f"{problem} {USE_ANOTHER}")
 
 
 def _is_sdnq(leaf: str, tensor: StoredTensor, weight: StoredTensor) -> bool:

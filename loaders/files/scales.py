@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from comfy_nibble.errors import ModelFileError
-from comfy_nibble.loaders.files import other_quantizers
+from comfy_nibble.loaders.files import non_weights, other_quantizers
 from comfy_nibble.loaders.files.model_file import ModelFile, StoredTensor, View, damaged
 from comfy_nibble.loaders.files.other_quantizers import USE_ANOTHER
 
@@ -163,7 +163,7 @@ def read(file: ModelFile, tensors: dict[str, StoredTensor], view: View = StoredT
     """One component's state dict. A scale that ComfyUI would ignore or reject is multiplied in."""
     layers = scaled_layers(file, tensors)
     wanted = {name: t for name, t in _respelled(tensors).items() if name.rpartition(".")[2] != "comfy_quant"}
-    weights = {name: tensor.read(view) for name, tensor in wanted.items()}
+    weights = {name: non_weights.with_json_as_bytes(name, tensor.read(view)) for name, tensor in wanted.items()}
     old_flag = weights.pop("scaled_fp8", None)
     options = {"full_precision_matrix_mult": True} if old_flag is not None and old_flag.numel() == 2 else {}
     for layer, marker in layers.items():
@@ -284,7 +284,7 @@ def companions_of(name: str, state_dict: Mapping[str, Tensor]) -> dict[str, Tens
     return {end: state_dict[f"{layer}.{end}"] for end in COMPANIONS if f"{layer}.{end}" in state_dict}
 
 
-def marker_in(tensor: Tensor, path: Path = Path("The model")) -> Marker:
+def marker_in(tensor: Tensor, path: Path) -> Marker:
     """The JSON in a `comfy_quant` tensor. `path` is the file that it came from."""
     return _json(path, "comfy_quant", tensor.numpy().tobytes())
 
