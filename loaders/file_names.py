@@ -1,5 +1,6 @@
 """Which files make up a model, by their names alone. Imports no torch."""
 
+import glob
 import os
 import re
 from pathlib import Path
@@ -35,5 +36,17 @@ def numbered_parts(path: Path) -> list[Path]:
 
 def members(path: Path) -> list[Path]:
     """Those of the model's files that exist."""
-    candidates = dict.fromkeys([path, config_path(path), *numbered_parts(path)])
+    parts = [numbered_part(path, 0), *numbered_parts(path)]  # a few publishers count from 0
+    candidates = dict.fromkeys([path, config_path(path), *parts, *_shards_of(path)])
     return [candidate for candidate in candidates if os.path.exists(candidate)]
+
+
+def _shards_of(path: Path) -> list[Path]:
+    """The files that a folder stands for, or that lie beside an index and are named as it is."""
+    if os.path.isdir(path):
+        found = path.glob("*")
+    elif is_index(path):
+        found = path.parent.glob(glob.escape(path.name.partition(".")[0]) + "*.safetensors")
+    else:
+        return []
+    return sorted(shard for shard in found if shard.suffix.lower() in CONTAINERS)

@@ -1,9 +1,12 @@
 """A layer of ours in place of one that ComfyUI, another pack or we built."""
 
+import types
+
 import comfy.ops
 from torch import Tensor, nn
 from torch.nn import Module
 
+from comfy_nibble.errors import NibbleError
 from comfy_nibble.ops import weights
 from comfy_nibble.ops.host import cast_layers, second_models
 from comfy_nibble.ops.modules import layers
@@ -55,7 +58,7 @@ def weight_of(layer: Module) -> NewWeight:
 
 
 def replacement(layer: Module, weight: NewWeight) -> Module:
-    """It has the layer's settings and bias, and nothing else of it."""
+    """It has the layer's settings, bias and forward hooks, and nothing else of it."""
     kind = type(layer).__name__
     arguments = {name: getattr(layer, name) for name in _ARGUMENTS[kind]}
     state_dict = dict(weight) if isinstance(weight, dict) else {"weight": weight}
@@ -68,4 +71,17 @@ def replacement(layer: Module, weight: NewWeight) -> Module:
     if isinstance(new, layers.Matrices):
         cast_layers.set_decodes_to_multiply(new, cast_layers.decodes_to_multiply(layer))
     new.load_state_dict(state_dict, strict=False)
+    _take_hooks(new, layer)
     return new
+
+
+def _take_hooks(new: Module, old: Module) -> None:
+    """Torch gives a hook its module at each call. A replaced `forward` would go on calling the old one."""
+    if old.forward != types.MethodType(type(old).forward, old):
+        raise NibbleError(
+            "Another node has replaced a layer's forward, which a quantized layer cannot take over. "
+            "Connect that node after Quantize Model, and restart ComfyUI if it has changed the loaded model."
+        )
+    for name, table in vars(old).items():
+        if name.startswith(("_forward_hooks", "_forward_pre_hooks")):
+            vars(new)[name].update(table)

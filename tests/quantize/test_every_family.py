@@ -5,9 +5,11 @@ NIBBLE_EVERY_FAMILY=1 writes and loads a small file of each, in place of a seede
 
 import os
 import random
+import warnings
 
 import comfy.sd
 import comfy.supported_models
+import comfyui_version
 import pytest
 
 from comfy_nibble.errors import NibbleError
@@ -22,13 +24,22 @@ from comfy_nibble.tests.support.tiny_models import relative_error
 as_in_a_node = host_models.as_in_a_node
 
 UNUSUAL = ["Krea2", "Omnigen2", "LongCatImage", "PixelDiTT2I", "CogVideoX_T2V"]
-SAMPLE = UNUSUAL + random.Random(2).sample(sorted(FAMILIES.keys() - UNUSUAL), 3)
-WRITTEN = list(FAMILIES) if os.environ.get("NIBBLE_EVERY_FAMILY") else SAMPLE
+SMALL = [name for name in FAMILIES if name not in all_families.ALWAYS_LARGE]
+LATER = [name for name in SMALL if name in all_families.LATER]
+SAMPLE = UNUSUAL + LATER + random.Random(2).sample(sorted(set(SMALL) - {*UNUSUAL, *LATER}), 3)
+WRITTEN = SMALL if os.environ.get("NIBBLE_EVERY_FAMILY") else SAMPLE
 
 
+@pytest.mark.filterwarnings("default:Not yet in")
 def test_each_of_comfyuis_classes_is_listed():
+    """A class of a later ComfyUI than the list knows is no fault of the pack's, so it only gets a warning."""
     listed = {name.partition(":")[0] for name in FAMILIES} | all_families.NOT_DIFFUSION
-    assert listed == {model.__name__ for model in comfy.supported_models.models}
+    installed = {model.__name__ for model in comfy.supported_models.models}
+    release = tuple(map(int, comfyui_version.__version__.split(".")[:2]))
+    if release > all_families.LISTED_UP_TO and (unlisted := installed - listed):
+        warnings.warn(f"Not yet in tests/support/all_families.py: {', '.join(sorted(unlisted))}", stacklevel=1)
+        installed -= unlisted
+    assert listed == installed
 
 
 @pytest.mark.parametrize("name", [name for name, family in FAMILIES.items() if family.is_transformer])
@@ -65,13 +76,17 @@ def test_each_file_that_we_write_loads_and_matches_its_source(name, tmp_path, mo
     else:
         loaded[0.01] = load_model(written(from_model.for_saving(load_model(path)), "Q8_0", tmp_path), "exact")
     exact = weights_of(original)
+    unquantized = all_families.sample(original, name) if FAMILIES[name].latent else None
     for limit, model in loaded.items():
         assert type(model.model.model_config) is type(original.model.model_config)
         decoded = weights_of(model)
         assert max(relative_error(decoded[key], exact[key]) for key in exact) < limit
         if FAMILIES[name].latent:
             original.model.diffusion_model.load_state_dict(decoded, strict=False)
-            assert relative_error(*(all_families.sample(each, name) for each in (model, original))) < 2e-3
+            expected = all_families.sample(original, name)
+            assert (
+                relative_error(all_families.sample(model, name), expected) < relative_error(unquantized, expected) / 5
+            )
     assert "BF16" not in types_in(blocks).values()
 
 

@@ -15,6 +15,7 @@ import comfy.nested_tensor
 import comfy.supported_models
 import torch
 from comfy.ldm.audio.embedders import NumberConditioner
+from torch.utils._pytree import tree_leaves
 
 from comfy_nibble.loaders.files import kinds
 from comfy_nibble.quantize import families, sources
@@ -370,7 +371,18 @@ FAMILIES = {
     "CogVideoX_Inpaint": Family(
         COGVIDEO | {"in_channels": 48, "patch_size_t": 2}, SMALL_COGVIDEO, VIDEO, (1, 226, 4096)),
 }
+# Those that came after the oldest ComfyUI, up to LISTED_UP_TO.
+LATER = {
+    "WAN_Animate2": wan("animate2", 36, vision(), config={"model_type": "animate2"}),
+    "Trellis2": Family(
+        {"image_model": "trellis2", "resolution": 64, "init_txt_model": True, "txt_only": False},
+        {"model_channels": 256, "num_heads": 2, "num_blocks": 1, "mlp_ratio": 2}),
+    "MiniMaxMusic3": Family({"audio_model": "minimax_music3"}, {}),
+}
 # fmt: on
+LISTED_UP_TO = (0, 33)
+FAMILIES |= {name: family for name, family in LATER.items() if hasattr(comfy.supported_models, name)}
+ALWAYS_LARGE = {"MiniMaxMusic3"}  # its constructor takes no sizes
 CAMERA_PROJECTION = {"cc_projection.weight": noise(768, 772), "cc_projection.bias": noise(768)}  # Zero123's
 NOT_DIFFUSION = {"RT_DETR_v4", "SAM3", "SAM31", "DepthAnything3"}  # detectors, which share the diffusion loader
 
@@ -446,8 +458,14 @@ def shrink_detection(monkeypatch, name):
     monkeypatch.setattr(comfy.model_detection, "model_config_from_unet_config", chosen)
 
 
+def _with_tame_input(_, inputs):
+    """CogVideoX's first input is noise times 4,500, beside which random blocks would add nothing."""
+    x, *others = inputs
+    return (x / x.std(), *others) if torch.is_tensor(x) and x.std() > 100 else None
+
+
 def sample(model, name):
-    """One step, as a flat tensor."""
+    """What the network gives in one step, as a flat tensor. In some families the latent would hardly show it."""
     family = FAMILIES[name]
     conditioning = [[noise(*family.context), {"pooled_output": None} | family.conditioning]]
     if isinstance(family.latent, list):
@@ -455,5 +473,10 @@ def sample(model, name):
     else:
         empty = torch.zeros(family.latent)
     torch.manual_seed(0)
-    result = tiny_models.sample(model, conditioning, empty, steps=1)
-    return torch.cat([part.flatten() for part in result.unbind()]) if result.is_nested else result.flatten()
+    network, outputs = model.model.diffusion_model, []
+    with (
+        network.register_forward_pre_hook(_with_tame_input),
+        network.register_forward_hook(lambda _, inputs, output: outputs.append(output)),
+    ):
+        tiny_models.sample(model, conditioning, empty, steps=1)
+    return torch.cat([part.flatten() for part in tree_leaves(outputs)])
