@@ -1,10 +1,15 @@
 """ComfyUI's patches and adapters, which it keeps in plain tuples, with a name for each place."""
 
+import contextlib
 import copy
+import logging
+import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import comfy.lora
+import comfy.model_management
 import comfy.weight_adapter
 import torch
 from torch import Tensor
@@ -205,10 +210,31 @@ def shape_after(key: str, shape: Sequence[int], stack: Stack) -> tuple[int, ...]
 def merged(key: str, weight: Tensor, stack: Stack, factor_dtype: torch.dtype, original: Tensor | None) -> Tensor:
     """Patches `weight`, in place unless it grows. `original` is for a patch that `needs_original`."""
     originals = None if original is None else {key: [(original,)]}
-    result: Tensor = comfy.lora.calculate_weight(
-        patches=stack, weight=weight, key=key, intermediate_dtype=factor_dtype, original_weights=originals
-    )
+    with contextlib.nullcontext() if torch.compiler.is_compiling() else _raising_for_lack_of_memory():
+        result: Tensor = comfy.lora.calculate_weight(
+            patches=stack, weight=weight, key=key, intermediate_dtype=factor_dtype, original_weights=originals
+        )
     return result
+
+
+@contextlib.contextmanager
+def _raising_for_lack_of_memory() -> Iterator[None]:
+    """An adapter catches any error, logs it, and leaves its patch out. The log is the only place where that shows."""
+    thread = threading.get_ident()
+    unrelated = sys.exc_info()[1]  # we may be running in another node's retry
+
+    def raise_again(record: logging.LogRecord) -> bool:
+        error = sys.exc_info()[1]
+        is_from_here = threading.get_ident() == thread and error is not unrelated
+        if is_from_here and error is not None and comfy.model_management.is_oom(error):
+            raise error
+        return True
+
+    logging.getLogger().addFilter(raise_again)
+    try:
+        yield
+    finally:
+        logging.getLogger().removeFilter(raise_again)
 
 
 def fits(key: str, shape: Sequence[int], patch: Patch) -> bool:

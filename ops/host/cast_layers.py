@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from comfy_nibble.ops.host import dynamic_vram
 from comfy_nibble.ops.host.contract import added_in, mirrors
 
 CastFunction = Callable[[Tensor], Tensor]
@@ -57,6 +58,11 @@ class _Overridden:
     expert_linear: Callable[[Tensor, int], Tensor]
 
 
+@mirrors("comfy.ops", since="1.0")  # some release after 0.33
+class _OverriddenInNewer:
+    host_rows: Callable[..., Tensor]
+
+
 @mirrors("comfy.model_patcher")
 class _Marks:
     """What a patcher sets on some objects only, so that it is looked for with a default."""
@@ -75,6 +81,8 @@ def is_loaded_for_good(layer: Module) -> bool:
 
 
 def allow_fused_routes(layer: UnfusedLayer, is_allowed: bool) -> None:
+    if layer.comfy_force_forward == is_allowed:
+        dynamic_vram.separate(layer)
     vars(layer)["comfy_force_forward"] = not is_allowed
 
 
@@ -229,6 +237,20 @@ class Differentiable(CastLayer):
             return forward(x, *args, **kwargs)
         with _running(self, [*self.weight_function, Tensor.clone], [*self.bias_function, Tensor.clone]):
             return forward(x, *args, **kwargs)
+
+
+class Table(CastLayer):
+    """Lets an embedding have a layout that ComfyUI does not know."""
+
+    @property
+    def has_own_layout(self) -> bool:
+        raise NotImplementedError
+
+    def host_rows(self, ids: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
+        """Newer versions call this instead of the layer, when the table has no room on the device."""
+        look_up = self if self.has_own_layout else super().host_rows  # type: ignore[misc]
+        rows: Tensor = look_up(ids, out_dtype=out_dtype)
+        return rows
 
 
 class ExpertBank(CastLayer):

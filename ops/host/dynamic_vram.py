@@ -5,6 +5,7 @@ from typing import Any, cast
 
 import comfy.model_management
 import comfy.model_prefetch
+import comfy_aimdo.model_vbar
 import torch
 from torch.nn import Module
 
@@ -27,12 +28,45 @@ class _Prefetched(Module):
     _prefetch: dict[str, object]  # while the layer's weight is on its way, or in use
 
 
+@mirrors("comfy.ops", since="1.0")  # some release after 0.33
+class _Combinable(Module):
+    _combined_linear: object | None  # joins its resident weight to its neighbours', and multiplies without the layers
+
+
 def _address(module: Module) -> object | None:
     return vars(module).get("_v")
 
 
 def is_paged(module: Module) -> bool:
     return _address(module) is not None
+
+
+def is_prefetched(module: Module) -> bool:
+    """Whether its weight is held on the device for it, so that a cast moves nothing."""
+    return "_prefetch" in vars(module)
+
+
+def _is_combined(module: Module) -> bool:
+    return vars(module).get("_combined_linear") is not None
+
+
+def separate(layer: Module) -> None:
+    """If ComfyUI has joined the layer to others, it must bring their weights again, and decide anew whether to."""
+    if is_paged(layer) and _is_combined(layer):
+        cast(_Paged, layer)._v_signature = None
+
+
+def abandon_casts(model: Module) -> None:
+    """Nothing of the model counts as being on the device, or on its way there. The device must be idle."""
+    for layer in filter(is_paged, model.modules()):
+        vars(layer).pop("_prefetch", None)
+        cast(_Paged, layer)._v_signature = None
+        comfy_aimdo.model_vbar.vbar_unpin(_address(layer))  # which does nothing to a page that is not locked
+
+
+def stream_count() -> int:
+    """Each stream has a buffer for what it brings and that cannot stay resident."""
+    return int(comfy.model_management.NUM_STREAMS)
 
 
 def has_copied(module: Module) -> bool:
@@ -44,10 +78,13 @@ def has_copied(module: Module) -> bool:
 
 
 class Residency:
-    """What is in the address ranges of some layers now. DynamicVRAM forgets that when a model's patches change."""
+    """What is in the address ranges of some layers now. DynamicVRAM forgets that when a model's patches change.
+
+    Joined layers are left out: ComfyUI would take their joint weight for valid too, and pass their patches by.
+    """
 
     def __init__(self, layers: Iterable[Module]) -> None:
-        paged = [cast(_Paged, layer) for layer in layers if is_paged(layer)]
+        paged = [cast(_Paged, layer) for layer in layers if is_paged(layer) and not _is_combined(layer)]
         self._known = {cast(Module, layer): (layer._v, layer._v_signature) for layer in paged}
 
     def restore(self, unchanged: Iterable[Module]) -> None:
@@ -69,9 +106,10 @@ class Prefetcher:
         self._spare_buffers: dict[object, object] = {}
 
     def open(self, block: Module) -> None:
+        """If this raises, the block's layers are in no usable state: see `recovery`."""
         if self._block is not None:
             return
-        if any(vars(layer).get("_prefetch") for layer in block.modules()):
+        if any(map(is_prefetched, block.modules())):
             return  # the model's own code has a queue
         self._queue = comfy.model_prefetch.make_prefetch_queue(
             queue=[block], device=self._device, transformer_options={"prefetch_dynamic_vbars": True}
@@ -94,6 +132,13 @@ class Prefetcher:
             self.close(self._block)
         if self._spare_buffers:  # the device may still be reading them
             comfy.model_management.synchronize()
+
+    def free_buffers(self) -> None:
+        """Those of this device's streams, which have grown to a block's size. No block may be open."""
+        comfy.model_management.synchronize()
+        self._spare_buffers.clear()
+        for stream in comfy.model_management.STREAMS.get(self._device, ()):
+            comfy.model_management.STREAM_AIMDO_CAST_BUFFERS.pop(stream, None)
 
     def _swap_buffers(self) -> None:
         """An open block may call a layer from elsewhere (an adapter, say), which ComfyUI would stream over the block's

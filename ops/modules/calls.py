@@ -1,7 +1,11 @@
-"""Each call of a model, or of a layer on its own, is work on the files that hold its weights: see `watching`."""
+"""Each call of a model, or of a layer on its own, is one piece of work.
 
+The files that hold its weights are watched meanwhile (`watching`), and a failure is cleared up after it (`recovery`).
+"""
+
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol, TypeVar, cast
 
 import torch
@@ -9,7 +13,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from comfy_nibble.ops import weights
-from comfy_nibble.ops.host import entry_points
+from comfy_nibble.ops.host import entry_points, recovery
 from comfy_nibble.ops.mapped import watching
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
@@ -17,6 +21,12 @@ _Method = TypeVar("_Method", bound=Callable[..., Any])
 
 class _HasHome(Protocol):
     home: Tensor
+
+
+@contextlib.contextmanager
+def work(called: Module) -> Iterator[None]:
+    with watching.in_use(), recovery.on_failure(called):
+        yield
 
 
 def reads_weight(method: _Method) -> _Method:
@@ -27,7 +37,7 @@ def reads_weight(method: _Method) -> _Method:
         if torch.compiler.is_compiling():
             return method(layer, *args, **kwargs)
         if not watching.is_in_use():
-            with watching.in_use():
+            with work(cast(Module, layer)):
                 return watched(layer, *args, **kwargs)
         if file := weights.file_of(layer.home):
             file.keep()
@@ -42,4 +52,9 @@ def watch_entry_points(model: Module) -> None:
 
 
 def _as_one_work(method: _Method) -> _Method:
-    return watching.in_use()(method)
+    @functools.wraps(method)
+    def watched(model: Module, *args: object, **kwargs: object) -> object:
+        with work(model):
+            return method(model, *args, **kwargs)
+
+    return cast(_Method, watched)

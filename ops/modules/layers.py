@@ -13,6 +13,7 @@ from comfy_nibble.kernels import low_rank, routes
 from comfy_nibble.kernels.formats import FLOATS, PLAIN
 from comfy_nibble.ops import weights
 from comfy_nibble.ops.host import cast_layers as host
+from comfy_nibble.ops.host import dynamic_vram
 from comfy_nibble.ops.host.cast_layers import Differentiable, Mixed
 from comfy_nibble.ops.modules.calls import reads_weight
 from comfy_nibble.ops.modules.packed_layer import PackedLayer
@@ -166,7 +167,7 @@ class MoEExperts(Matrices, host.ExpertBank, Mixed.MoEExperts):
             return weights.multiply(x, expert, None if bias is None else bias[i], self.fast)
 
 
-class Embedding(PackedLayer, Mixed.Embedding):
+class Embedding(PackedLayer, host.Table, Mixed.Embedding):
     native = Mixed.Embedding
     takes_branches = True
     embedding_dim: int
@@ -179,15 +180,19 @@ class Embedding(PackedLayer, Mixed.Embedding):
     def keeps(self, weight: Tensor) -> bool:
         return len(weight) > POSITIONS and super().keeps(weight)
 
+    @property
+    def has_own_layout(self) -> bool:
+        return weights.is_in_blocks(self.weight)
+
     @reads_weight
     def forward(self, ids: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
         dtype = out_dtype or self.weight.dtype
         if not self.is_packed or self.must_merge():
             y: Tensor = super().forward(ids, out_dtype=dtype)
             return y
-        if weights.is_in_blocks(self.weight):
+        if self.has_own_layout:
             comfy.ops.run_every_op()
-            y = weights.looked_up(self.weight, ids, dtype)
+            y = self._looked_up(ids, dtype)
         else:
             with host.without_functions(self):
                 y = super().forward(ids, out_dtype=out_dtype)
@@ -195,6 +200,14 @@ class Embedding(PackedLayer, Mixed.Embedding):
             assert isinstance(branch, branches.LowRank)  # see `preparing.runs_beside`
             branch.add_rows(y, ids)
         return y
+
+    def _looked_up(self, ids: Tensor, dtype: torch.dtype) -> Tensor:
+        """The ids go to the table, unless ComfyUI has brought it, or records a CUDA graph: that cannot wait."""
+        is_recorded = ids.is_cuda and torch.cuda.is_current_stream_capturing()
+        if not is_recorded and not dynamic_vram.is_prefetched(self):
+            return weights.looked_up(self.weight, ids, dtype)
+        with self.fetched(ids) as (table, _):
+            return weights.looked_up(table, ids, dtype)
 
 
 class Convolution(Differentiable, PackedLayer):

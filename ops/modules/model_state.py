@@ -31,6 +31,7 @@ class InstalledPatches:
 
     version: UUID | None = None  # that patcher's `patches_version`
     are_on_device: bool = True
+    may_be_branches: bool = True
     hooked_layers: set[str] = field(default_factory=set)
     # Those of inactive hooks stay, so that switching between the hooks of two prompts uploads nothing.
     prepared: dict[PreparedKey, Prepared] = field(default_factory=dict)
@@ -45,6 +46,7 @@ class ModelState:
 
     is_planning: bool = False  # ComfyUI's loading code is running: see `Placement.PENDING`
     prefetched_blocks: list[Module] = field(default_factory=list)
+    has_failed_to_prefetch: bool = False  # since it was last unloaded
     installed: InstalledPatches = field(default_factory=InstalledPatches)
 
 

@@ -66,6 +66,9 @@ class Installing(host.PatcherMixin):
     def _install(self, layers: Mapping[str, PackedLayer]) -> None:
         if not self._has_its_patches_installed:
             return  # a clone that shares the layers and is not the loaded one
+        if self._installed.may_be_branches != preparing.allows_branches():
+            self._installed.may_be_branches = preparing.allows_branches()
+            self._installed.prepared = {}
         hook_stacks = host.active_hook_stacks(self)
         self._installed.hooked_layers = _layer_names(hook_stacks)
         for name, layer in layers.items():

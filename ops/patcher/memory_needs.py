@@ -14,13 +14,14 @@ from comfy_nibble.ops.modules.layers import Linear, MoEExperts
 from comfy_nibble.ops.modules.packed_layer import PackedLayer
 from comfy_nibble.ops.patches import factoring, preparing
 
-TOKENS = 4096  # a typical call; what grows beyond it is in ComfyUI's own estimate for activations
+TOKENS = 4096  # enough rows for the 8-bit route; its bound holds for any number
 MERGE_COPIES = 3  # in float32: the weight, a patch's product, and that product scaled
 
 
 class Needs(NamedTuple):
     factors: int = 0  # of patches, for as long as the model is loaded
     scratch: int = 0  # during one layer's call
+    buffers: int = 0  # for the blocks that are prefetched, while the model samples
 
 
 def of(layer: PackedLayer, stacks: preparing.LayerStacks, dtype: torch.dtype) -> Needs:

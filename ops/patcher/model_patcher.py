@@ -3,6 +3,7 @@
 ComfyUI's own patcher merges patches into weights, so it unloads a model whenever they change. Here no byte changes.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, cast
@@ -15,7 +16,7 @@ from torch.nn import Module
 
 from comfy_nibble.ops import compute as compute_option
 from comfy_nibble.ops import weights
-from comfy_nibble.ops.host import adapters, dynamic_vram
+from comfy_nibble.ops.host import adapters, dynamic_vram, pinned_copies
 from comfy_nibble.ops.host import patcher_state as host
 from comfy_nibble.ops.host.cast_layers import take_postponed_patches
 from comfy_nibble.ops.host.patcher_state import LoadEntry
@@ -29,6 +30,7 @@ from comfy_nibble.ops.patcher.exporting import Exporting
 from comfy_nibble.ops.patcher.installing import Installing
 from comfy_nibble.ops.patcher.memory_needs import Needs
 from comfy_nibble.ops.patcher.ownership import OWN_PARAMETERS, owned_layers
+from comfy_nibble.ops.patches import preparing
 
 KEY = "nibble"  # of our callbacks and wrappers
 UNMATCHED = "nibble_unmatched"  # an attachment: a LoRA was applied that matched no layer
@@ -43,7 +45,7 @@ class PackedPatcher(Installing, Exporting):
     """Mixed into whichever class ComfyUI chose: see `adopt`."""
 
     _needs = Needs()
-    _needs_version: UUID | None = None  # of the patches that `_needs` is for
+    _needs_version: tuple[UUID, bool] | None = None  # the patches that `_needs` is for, and if they may be branches
 
     def add_patches(self, patches: dict[Any, Any], *args: Any, **kwargs: Any) -> list[Any]:
         usable = {key: adapters.usable(value) for key, value in patches.items()}
@@ -59,14 +61,24 @@ class PackedPatcher(Installing, Exporting):
         """Device memory beyond the weights."""
         if comfy.model_management.is_device_cpu(self.load_device):
             return Needs()
-        if self._needs_version != host.patches_version(self):
+        version = host.patches_version(self), preparing.allows_branches()
+        if self._needs_version != version:
             by_layer = []
             for name, layer in owned_layers(self).items():
                 stacks = self._stacks_of(name, layer, *host.all_hook_stacks(self))
                 by_layer.append(memory_needs.of(layer, stacks, self._compute_dtype_of(layer)))
             self._needs = memory_needs.together(by_layer)
-            self._needs_version = host.patches_version(self)
-        return self._needs
+            self._needs_version = version
+        if not _is_denoiser(self.model) or not prefetch.is_on(self):
+            return self._needs
+        return self._needs._replace(buffers=self._buffer_bytes)
+
+    @functools.cached_property
+    def _buffer_bytes(self) -> int:
+        return prefetch.buffer_bytes(self._blocks())
+
+    def _blocks(self) -> list[Module]:
+        return list(prefetch.blocks(self.model, prefetch.largest_block(self._device_bytes())))
 
     def model_size(self) -> int:
         """ComfyUI's loading code sees the weights only: `partially_load` has set the rest aside."""
@@ -116,11 +128,13 @@ class PackedPatcher(Installing, Exporting):
     def load(self, device_to: torch.device | None = None, *args: Any, **kwargs: Any) -> None:
         if not self._has_its_patches_installed:
             self._uninstall()
-        model_state.of(self.model).prefetched_blocks = list(prefetch.blocks(self.model)) if self.is_dynamic() else []
+        model_state.of(self.model).prefetched_blocks = self._blocks() if self.is_dynamic() else []
         residency = dynamic_vram.Residency(packed_layers(self.model).values())
         with placing.planning(self.model):
             super().load(device_to, *args, **kwargs)
         residency.restore(unchanged=packed_layers(self.model).values())
+        if self.is_dynamic():
+            pinned_copies.wait_before_reuse(self)
         self._installed.version = host.patches_version(self)
         self._carry_out_plan(device_to or self.load_device, self.offload_device)
 
@@ -186,6 +200,7 @@ class PackedPatcher(Installing, Exporting):
         if not is_unloaded:
             return
         state = model_state.of(self.model)
+        state.has_failed_to_prefetch = False
         if state.is_planning:  # the load has failed
             placing.unload(self.model, self.offload_device)
         if state.on_unload is not None:
@@ -211,7 +226,7 @@ def _for_dynamic_vram(model: Module, entries: list[LoadEntry]) -> list[LoadEntry
 def _watched_step(executor: Executor, *args: object, **kwargs: object) -> object:
     """A wrapper of `apply_model`. Prefetching and compiled graphs read weights outside their layers' calls."""
     patcher = host.sampling_patcher(executor.class_obj)
-    with watching.in_use():
+    with calls.work(executor.class_obj):
         for file in patcher.mapped_files if isinstance(patcher, PackedPatcher) else ():
             file.keep()
         return executor(*args, **kwargs)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from comfy_nibble import safety
 from comfy_nibble.kernels import low_rank
 from comfy_nibble.ops import weights
 from comfy_nibble.ops.host import adapters
@@ -84,9 +85,13 @@ def can_fold(layer: PackedLayer) -> bool:
     return rows is not None and low_rank.can_fold(rows.format)
 
 
+def allows_branches() -> bool:
+    return not safety.is_off(safety.Feature.BRANCHES)
+
+
 def runs_beside(layer: PackedLayer, patches: Sequence[Patch]) -> bool:
     """All or none: the order of the patches matters as soon as one of them is merged."""
-    return layer.takes_branches and all(_can_be_a_branch(layer, patch) for patch in patches)
+    return layer.takes_branches and allows_branches() and all(_can_be_a_branch(layer, patch) for patch in patches)
 
 
 def _can_be_a_branch(layer: PackedLayer, patch: Patch) -> bool:
