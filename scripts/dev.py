@@ -20,6 +20,7 @@ PIP = (PYTHON, "-m", "pip", "--disable-pip-version-check")
 FETCHED_COMFYUI = ROOT / ".comfyui"
 LLAMA_CPP = ROOT / ".llama-cpp"  # its converter and vocabularies, for the tests of text encoders
 FRONT_END = ROOT / ".front-end"  # for the page's tests
+NEWEST_AIMDO = ROOT / ".aimdo"  # for the tests of streaming
 COMFYUI = Path(os.environ.get("COMFYUI_PATH") or FETCHED_COMFYUI).resolve()
 UNUSED_PACKAGES = ("comfyui-workflow-templates", "comfyui-embedded-docs")  # ComfyUI's sample media and help pages
 # glibc keeps freed pages, so that code which makes large temporaries is not timed on its page faults.
@@ -51,18 +52,18 @@ def fetch_vendored(project: str, pin: Path, folder: Path) -> None:
     shutil.rmtree(staging)
 
 
-def fetch_front_end() -> None:
-    """The newest front end, beside the one that ComfyUI's requirements install."""
-    pin = (ROOT / "tests" / "front_end.txt").read_text(encoding="utf-8").strip()
-    folder = FRONT_END / pin.partition("==")[2]
+def fetch_beside(pin_file: Path, parent: Path, part: str = "") -> None:
+    """`part` of a package's newest release, in parent/VERSION. ComfyUI's requirements install an older one."""
+    pin = pin_file.read_text(encoding="utf-8").strip()
+    folder = parent / pin.partition("==")[2]
     if folder.exists():
         return
     print(f"Fetching {pin} into {folder}", flush=True)
-    shutil.rmtree(FRONT_END, ignore_errors=True)
-    staging = FRONT_END / "staging"
+    shutil.rmtree(parent, ignore_errors=True)
+    staging = parent / "staging"
     call(*PIP, "install", "--quiet", "--no-deps", "--target", staging, pin)
-    (staging / "comfyui_frontend_package" / "static").rename(folder)
-    shutil.rmtree(staging)
+    (staging / part).rename(folder)
+    shutil.rmtree(staging, ignore_errors=True)
 
 
 def install_packages() -> None:
@@ -115,7 +116,8 @@ def main() -> None:
     if args.command == "test":
         if not LLAMA_CPP.exists():
             fetch_vendored("llama.cpp", ROOT / "tests" / "llama_cpp.txt", LLAMA_CPP)
-        fetch_front_end()
+        fetch_beside(ROOT / "tests" / "front_end.txt", FRONT_END, "comfyui_frontend_package/static")
+        fetch_beside(ROOT / "tests" / "aimdo.txt", NEWEST_AIMDO)
         call(PYTHON, "-m", "ruff", "check", cwd=ROOT)
         call(PYTHON, "-m", "ruff", "format", "--check", cwd=ROOT)
         check_types()

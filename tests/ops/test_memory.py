@@ -219,9 +219,12 @@ def test_a_block_that_is_too_large_goes_in_parts(flux, monkeypatch):
     with fake_gpu.device(dynamic=True):
         model = load_model(flux.path)
         expected, flux_model = sample(model), model.model.diffusion_model
-        assert list(prefetch.blocks(flux_model)) == [*flux_model.double_blocks, *flux_model.single_blocks]
+        assert list(prefetch.blocks(flux_model, prefetch.LARGEST_BLOCK)) == [
+            *flux_model.double_blocks,
+            *flux_model.single_blocks,
+        ]
         monkeypatch.setattr(prefetch, "LARGEST_BLOCK", 300_000)
-        assert list(prefetch.blocks(flux_model)) == list(flux_model.single_blocks)
+        assert list(prefetch.blocks(flux_model, prefetch.LARGEST_BLOCK)) == list(flux_model.single_blocks)
         assert torch.equal(sample(model), expected)
 
 
