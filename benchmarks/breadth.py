@@ -4,13 +4,13 @@ Each figure is the speed of `auto` on a Q4_K_M file against the model named afte
 """
 
 import argparse
-import logging
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
+from comfy_nibble.benchmarks.chatter import silence_comfyui
 from comfy_nibble.benchmarks.targets import at_least
 from comfy_nibble.commands import comfyui
 from comfy_nibble.kernels import meters
@@ -75,7 +75,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     comfyui.make_importable()
-    logging.disable(logging.WARNING)
+    silence_comfyui()
     meters.warm_heap()
     print(meters.describe(meters.default_device()))
     for name in options.models:

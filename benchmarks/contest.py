@@ -15,6 +15,7 @@ import comfy.sd
 import gguf
 import torch
 import torch.nn.functional as F
+from comfy.model_patcher import ModelPatcher
 from comfy.quant_ops import QUANT_ALGOS, QuantizedTensor
 from torch import Tensor
 
@@ -35,6 +36,7 @@ NATIVE: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {  # the marker, and 
     "int8": ({"format": "int8_tensorwise", "convrot": True}, {"per_channel": True, "convrot": True}),
     "fp8": ({"format": "float8_e4m3fn"}, {"scale": "recalculate"}),
 }
+STRENGTH = 0.8  # of each adapter
 Adapter = Callable[[int, int], dict[str, Tensor]]  # a layer's outputs and columns -> its tensors in a LoRA file
 
 
@@ -78,7 +80,7 @@ def _type_of(key: str, shape: torch.Size, preset: str) -> str:
 
 
 def write_model(
-    path: Path, family: str, sizes: dict[str, int], preset: str
+    path: Path, family: str, sizes: dict[str, int], preset: str, device: torch.device = DEVICE
 ) -> tuple[dict[str, Packed], dict[str, Tensor]]:
     """Returns the quantized weights, on the device, and the other tensors."""
     writer = gguf.GGUFWriter(path, family)
@@ -96,7 +98,7 @@ def write_model(
         if fmt.name == "BF16":
             others[key] = routes.decode(weight, torch.bfloat16).view(shape)
         else:
-            quantized[key] = weight._replace(blocks=weight.blocks.to(DEVICE))
+            quantized[key] = weight._replace(blocks=weight.blocks.to(device))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -113,7 +115,13 @@ def with_adapters(model: Any, adapters: Sequence[Adapter]) -> Any:
     }
     for adapter in adapters:
         file = {f"{name}.{part}": tensor for name, shape in shapes.items() for part, tensor in adapter(*shape).items()}
-        model = comfy.sd.load_lora_for_models(model, None, file, 0.8, 0)[0]
+        model = comfy.sd.load_lora_for_models(model, None, file, STRENGTH, 0)[0]
+    return model
+
+
+def computing_in(model: ModelPatcher, dtype: torch.dtype) -> ModelPatcher:
+    if (model.model.manual_cast_dtype or model.model.get_dtype()) != dtype:  # a CPU would take float32
+        model.add_object_patch("manual_cast_dtype", dtype)
     return model
 
 
@@ -130,13 +138,8 @@ class Contest:
     def _decoded(self, key: str, dtype: torch.dtype) -> Tensor:
         return routes.decode(self.quantized[key], dtype).view(self.shapes[key])
 
-    def _computing_in_dtype(self, model: Any) -> Any:
-        if (model.model.manual_cast_dtype or model.model.get_dtype()) != self.dtype:  # a CPU would take float32
-            model.add_object_patch("manual_cast_dtype", self.dtype)
-        return model
-
     def _by_comfyui(self, tensors: dict[str, Tensor]) -> Any:
-        return self._computing_in_dtype(tiny_models.load_dense(self.others | tensors, dtype=self.dtype))
+        return computing_in(tiny_models.load_dense(self.others | tensors, dtype=self.dtype), self.dtype)
 
     def native(self, name: str) -> Any:
         marker, options = NATIVE[name]
@@ -154,7 +157,7 @@ class Contest:
         return self._by_comfyui(tensors)
 
     def ours(self, compute: str, adapters: Sequence[Adapter] = ()) -> Any:
-        return with_adapters(self._computing_in_dtype(load_model(self.path, compute, {"dtype": self.dtype})), adapters)
+        return with_adapters(computing_in(load_model(self.path, compute, {"dtype": self.dtype}), self.dtype), adapters)
 
     def sampler(self, text: int, side: int, frames: int = 1, batch: int = 1, steps: int = 1) -> Callable[[Any], Tensor]:
         prompt = tiny_models.conditioning(self.family, tokens=text, **self.sizes)

@@ -7,7 +7,6 @@ memory may grow as the number of blocks does. A cost with no fixed part lies rig
 import argparse
 import hashlib
 import json
-import logging
 import re
 import shutil
 import statistics
@@ -24,6 +23,7 @@ from diffusers import FluxControlNetModel
 from safetensors.torch import save_file
 
 from comfy_nibble.benchmarks import contest, text
+from comfy_nibble.benchmarks.chatter import silence_comfyui
 from comfy_nibble.benchmarks.load import cost
 from comfy_nibble.benchmarks.targets import at_most
 from comfy_nibble.commands.comfyui import PACK
@@ -306,7 +306,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3, help="for all but the commands, which are mostly imports")
     args = parser.parse_args()
     depths = {"first": 1, "small": args.depths[0], "large": args.depths[1]}  # the first pays for what happens only once
-    logging.disable(logging.WARNING)
+    silence_comfyui()
     print(meters.describe(CPU), "- memory is the peak growth of private memory, without Parallel's workers")
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, torch.inference_mode():
         base = Path(folder)

@@ -1,7 +1,6 @@
 """Opening files: a large vocabulary beside gguf's reader, 4 GB to a MODEL, and refusing each bad file."""
 
 import json
-import logging
 import struct
 import tempfile
 import threading
@@ -15,6 +14,7 @@ import numpy as np
 import psutil
 import torch
 
+from comfy_nibble.benchmarks.chatter import silence_comfyui
 from comfy_nibble.benchmarks.heap import trim_heap
 from comfy_nibble.benchmarks.targets import at_most
 from comfy_nibble.errors import ModelFileError
@@ -143,7 +143,7 @@ def refusals(folder: Path) -> None:
 
 
 def main() -> None:
-    logging.disable(logging.WARNING)  # ComfyUI lists the bad files' keys
+    silence_comfyui()  # ComfyUI lists the bad files' keys
     print(meters.describe(torch.device("cpu")))
     with tempfile.TemporaryDirectory() as name, torch.inference_mode():
         large_model(Path(name) / "flux.gguf")

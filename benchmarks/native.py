@@ -1,7 +1,6 @@
 """Native FP8 and INT8 files through our loader and through ComfyUI's."""
 
 import argparse
-import logging
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -12,6 +11,7 @@ import comfy.sd
 import safetensors.torch
 import torch
 
+from comfy_nibble.benchmarks.chatter import silence_comfyui
 from comfy_nibble.benchmarks.targets import at_most
 from comfy_nibble.kernels import meters
 from comfy_nibble.loaders.model import load_model
@@ -44,7 +44,7 @@ def main() -> None:
     parser.add_argument("--kinds", nargs="*", choices=KINDS, default=KINDS)
     parser.add_argument("--rounds", type=int, default=6)
     options = parser.parse_args()
-    logging.disable(logging.WARNING)
+    silence_comfyui()
     meters.warm_heap()
     print(meters.describe(DEVICE))
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, torch.inference_mode():

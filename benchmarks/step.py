@@ -4,12 +4,12 @@ On a CPU the models have few blocks; on a GPU, Flux has all of its own.
 """
 
 import argparse
-import logging
 from collections.abc import Callable
 from functools import partial
 
 import torch
 
+from comfy_nibble.benchmarks.chatter import silence_comfyui
 from comfy_nibble.benchmarks.targets import at_least, at_most
 from comfy_nibble.commands import comfyui
 from comfy_nibble.kernels import meters
@@ -59,7 +59,8 @@ def goals_for(family: str, preset: str, dtype: str, tokens: int) -> dict[tuple[s
 def run(options: argparse.Namespace, family: str, preset: str, dtype: str) -> None:
     from comfy_nibble.benchmarks.contest import contest, lora
 
-    with contest(family, SIZES[family], preset, getattr(torch, dtype)) as field:
+    sizes = {} if options.tiny else SIZES[family]  # the tests' own are the defaults
+    with contest(family, sizes, preset, getattr(torch, dtype)) as field:
         models = {"dense": field.dense} | {compute: field.ours(compute) for compute in options.compute}
         if options.loras:
             models |= {f"{compute}+loras": field.ours(compute, [lora(32)] * 3) for compute in options.compute}
@@ -91,9 +92,13 @@ def main() -> None:
     parser.add_argument("--loras", action="store_true", help="also with three LoRAs on every quantized layer")
     parser.add_argument("--int8", action="store_true", default=not ON_CPU, help="also ComfyUI's native INT8")
     parser.add_argument("--rounds", type=int)
+    parser.add_argument("--tiny", action="store_true", help="a rehearsal, whose figures mean nothing")
     options = parser.parse_args()
+    if options.tiny:
+        options.tokens = [80]
+        options.int8 = True
     comfyui.make_importable()
-    logging.disable(logging.WARNING)
+    silence_comfyui()
     meters.warm_heap()
     print(meters.describe(DEVICE), "- figures are speeds against the model named after them")
     for family in options.families:

@@ -4,9 +4,10 @@ Without a GPU, ComfyUI's own streaming code runs on the simulated device, whose 
 streams and are not measurements.
 """
 
-import logging
+import contextlib
 import sys
 import tempfile
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ import comfy.model_management as host
 import torch
 
 from comfy_nibble.benchmarks import contest, step
+from comfy_nibble.benchmarks.chatter import silence_comfyui
 from comfy_nibble.benchmarks.targets import at_most
 from comfy_nibble.kernels import meters
 from comfy_nibble.loaders.model import load_model
@@ -79,9 +81,20 @@ def simulate(path: Path) -> None:
             print(f"  --lowvram, {count} LoRAs: weights, factors and scratch take {at_most(used / budget, 1)} budget")
 
 
+@contextlib.contextmanager
+def capped(device: torch.device, weight_bytes: int, activations: int) -> Iterator[None]:
+    """Fills the card but for these, and 1 GiB for ComfyUI's stream buffers."""
+    host.soft_empty_cache()  # or torch's cache would be room too
+    room = weight_bytes + activations + (1 << 30)
+    ballast = torch.empty(max(torch.cuda.mem_get_info(device)[0] - room, 0), dtype=torch.uint8, device=device)
+    yield
+    del ballast
+    host.soft_empty_cache()
+
+
 def measure(path: Path, device: torch.device) -> None:
     real_gpu.turn_on_dynamic_vram()
-    contest.write_model(path, "flux", step.SIZES["flux"], "Q4_K")
+    contest.write_model(path, "flux", step.SIZES["flux"], "Q4_K", torch.device("cpu"))
     print(meters.describe(device))
     pinned = torch.empty(1 << 28, dtype=torch.uint8, pin_memory=True)
     bandwidth = pinned.nbytes / meters.seconds({"copy": partial(pinned.to, device, non_blocking=True)}, device)["copy"]
@@ -93,25 +106,26 @@ def measure(path: Path, device: torch.device) -> None:
         sample = {"step": partial(tiny_models.sample, model, prompt, latent, steps=4)}
         torch.cuda.reset_peak_memory_stats(device)
         resident = meters.seconds(sample, device, 3)["step"] / 4
-        activations = torch.cuda.max_memory_reserved(device)
+        activations = torch.cuda.max_memory_allocated(device)  # the weights are aimdo's, so not among these
         host.unload_all_models()
         fake_gpu.after_node()
-        room = path.stat().st_size // 4 + activations + (1 << 30)  # the last is for ComfyUI's stream buffers
-        ballast = torch.empty(max(torch.cuda.mem_get_info(device)[0] - room, 0), dtype=torch.uint8, device=device)
-        streamed = meters.seconds(sample, device, 3)["step"] / 4
-        away = not_resident(model)
+        with capped(device, path.stat().st_size // 4, activations):
+            streamed = meters.seconds(sample, device, 3)["step"] / 4
+            away = not_resident(model)
+        if not away:
+            raise SystemExit("The whole model stayed on the card, so there is no streaming to time.")
         overlap = at_most(streamed / max(resident, away / bandwidth), 1.15)
         print(
             f"{tokens} tokens, {100 * away / path.stat().st_size:.0f}% streamed: compute {resident:.3f} s, transfer "
             f"{away / bandwidth:.3f} s; a step takes {overlap} the larger"
         )
-        del ballast, sample
+        del sample
         host.unload_all_models()
         fake_gpu.after_node()
 
 
 def main() -> None:
-    logging.disable(logging.WARNING)
+    silence_comfyui()
     device = host.get_torch_device()
     if device.type == "cuda" and "--with-aimdo" not in sys.argv:
         raise SystemExit(real_gpu.run_with_aimdo("comfy_nibble.benchmarks.streaming", "--with-aimdo"))
