@@ -11,7 +11,8 @@ from typing import Any
 from comfy_nibble.commands.comfyui import PACK
 from comfy_nibble.commands.workflow import Workflow, node_label
 from comfy_nibble.errors import NibbleError
-from comfy_nibble.ops.host import main_script
+from comfy_nibble.ops.host import consequences, main_script
+from comfy_nibble.ops.host.consequences import Use
 
 NO_GPU = 3
 GPU_PROBE = f"""
@@ -36,6 +37,7 @@ def start(folder: Path, scratch: Path, flags: Sequence[str]) -> ModuleType:
         raise NibbleError(
             f"ComfyUI needs {error.name}, which {sys.executable} lacks. Run nibble with the Python that runs ComfyUI."
         ) from error
+    consequences.require(Use.RUN)
 
     import comfy.model_management
     import nodes

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from comfy_nibble.errors import NibbleError
-from comfy_nibble.ops.host import worker_process
+from comfy_nibble.ops.host import consequences, worker_process
 from comfy_nibble.parallel import handshake
 from comfy_nibble.parallel.messages import NO_CALL, Line, Message
 
@@ -77,6 +77,7 @@ def _report(line: Line, call: int, error: BaseException) -> None:
 def _join(line: Line, inbox: Inbox, models: Path | None) -> "Replicas":
     setup: handshake.Setup = inbox.get()
     worker_process.start(setup["flags"], setup["device"], setup["dynamic_vram"], setup["neighbours"])
+    consequences.require(consequences.Use.PARALLEL)
     import torch
 
     from comfy_nibble.parallel import group, replicas
