@@ -135,7 +135,7 @@ def test_clipsave_writes_the_whole_tokenizer(name, tmp_path):
         assert ids == [tokens.index(token) for token in ("<bos>", "ab", "<eos>", "a")]
         assert wrapper.tokenizer.decode(ids, skip_special_tokens=True) == "aba"
         assert wrapper.inv_vocab == dict(enumerate(tokens))
-    assert_same(hidden(again), hidden(clip), 1e-4)
+    assert_same(hidden(again), hidden(clip), 1e-3)  # equal weights, as blocks and as floats, give 3e-4 on 0.33
 
 
 @pytest.mark.parametrize("how", host_models.DEEP_CLONES)

@@ -5,6 +5,7 @@ import json
 import re
 
 import comfy.model_base
+import comfy.model_detection
 import comfy.sd
 import folder_paths
 import pytest
@@ -128,9 +129,15 @@ def test_the_panel_accepts_what_the_checkpoint_loader_does(folder):
 # ---- Weights that the model has no place for
 
 
-def test_blocks_beyond_the_depth_that_comfyui_assumes_are_refused(folder):
+def test_blocks_beyond_the_depth_that_comfyui_assumes_are_refused(folder, monkeypatch):
     weights = tiny_models.state_dict("cosmos")
     depth = 1 + max(int(name.split(".")[1]) for name in weights if name.startswith("blocks."))
+    detect = comfy.model_detection.detect_unet_config  # later versions count this family's blocks
+    monkeypatch.setattr(
+        comfy.model_detection,
+        "detect_unet_config",
+        lambda *args, **named: detect(*args, **named) | {"num_blocks": depth},
+    )
     first = {name.removeprefix("blocks.0."): w for name, w in weights.items() if name.startswith("blocks.0.")}
     path = saved(folder, weights | {f"blocks.{depth}.{name}": w for name, w in first.items()})
     assert f"has no place for: 'blocks.{depth}." in refusal(load_model, path)
