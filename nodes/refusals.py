@@ -25,7 +25,7 @@ def _has_schema(node: Node) -> bool:
     """One that cannot list its choices is left out. With fewer inputs it would drop their values from workflows."""
     try:
         node.define_schema()
-    except (ImportError, AttributeError, TypeError):
+    except (ImportError, AttributeError, LookupError, TypeError):
         return False
     return True
 

@@ -7,8 +7,8 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-# A path's folders, from its root. One may have spaces in it, but does not end in a quote or in a sentence's mark.
-_FOLDERS = re.compile(r"""(?<![\w>.:/\\])(?:[A-Za-z]:[\\/]+|\\\\+|/)(?:[^\\/\n"':,;]+[\\/]+)+""")
+# A path's folders, from its root. They may have spaces, so it takes too much of a line rather than too little.
+_FOLDERS = re.compile(r"""(?<![\w>.:/\\])(?:[A-Za-z]:[\\/]|\\\\|/(?=\S))(?:[^\n":<>]*[\\/])?""")
 # Names that say nothing about a person, and are words that a report needs.
 _COMMON_NAMES = {"root", "user", "admin", "comfy", "comfyui", "nibble", "localhost", "linux", "torch", "python", "cuda"}
 

@@ -85,7 +85,9 @@ class Examiner:
         return True
 
     def _start(self) -> None:
-        flags = ["--disable-all-custom-nodes", *self._flags]  # they may take minutes
+        # Other packs may take minutes to load, and the user's folders are none of our business.
+        flags = ["--disable-all-custom-nodes", f"--base-directory={self._scratch}", *self._flags]
+        (self._scratch / "custom_nodes").mkdir()
         main_script.run_main(self._comfyui, self._scratch, flags, headless.lacks_gpu)
         import comfy.model_management
         import comfyui_version

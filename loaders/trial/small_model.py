@@ -19,8 +19,8 @@ _PATCH = 2
 _TEXT_TOKENS = 8
 _RANK = 4
 _LORA_STRENGTH = 0.75
-# Relative error from the dense model: ten times a CPU's or more, and for float32 enough for TF32. The LoRA adds 0.57.
-_TOLERANCES = {torch.float32: 3e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}
+# Relative error from the dense model, with room for TF32, float16 sums and 8-bit attention. The LoRA adds 0.57.
+_TOLERANCES = {torch.float32: 3e-3, torch.float16: 3e-2, torch.bfloat16: 5e-2}
 
 
 def _linears(width: int) -> dict[str, tuple[int, int]]:

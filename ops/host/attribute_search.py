@@ -18,14 +18,14 @@ def is_set_by(owner: object, attribute: str) -> bool:
     if not inspect.isclass(owner):
         module = inspect.getmodule(owner)
         return module is not None and _is_set_in_module(module.__name__, attribute)
+    if attribute in inspect.get_annotations(owner):  # as a dataclass's field is
+        return True
     if "__init__" not in vars(owner) and _is_set_in_module(owner.__module__, attribute):
         return True
     return any(_is_set_in_class(base, attribute) for base in owner.__mro__ if base is not object)
 
 
 def _is_set_in_class(owner: type, attribute: str) -> bool:
-    if attribute in inspect.get_annotations(owner):  # a dataclass's field
-        return True
     bodies = [code for code in code_of(owner.__module__) if code.co_name == owner.__name__]
     methods = (method for body in bodies for method in nested(body))
     return any(_targets(method, attribute) & {"self", owner.__name__} for method in methods)
@@ -34,11 +34,16 @@ def _is_set_in_class(owner: type, attribute: str) -> bool:
 def _is_set_in_module(module: str, attribute: str) -> bool:
     """On any object. A string counts, as in `setattr`, and so does a name in the body of a class."""
     everything = code_of(module)
-    if any(attribute in code.co_consts for code in everything):
+    if any(attribute in _constants(code) for code in everything):
         return True
     if attribute.startswith("_"):  # it has no namesakes, so it is enough that the module reads it
         return any(attribute in code.co_names for code in everything)
     return any(_targets(code, attribute) for code in everything)
+
+
+def _constants(code: CodeType) -> Iterator[object]:
+    for constant in code.co_consts:
+        yield from constant if isinstance(constant, tuple) else (constant,)  # the keys of a dictionary are a tuple
 
 
 def _targets(code: CodeType, attribute: str) -> set[str]:

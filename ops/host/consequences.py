@@ -30,10 +30,9 @@ class Use(enum.Enum):
 # By a module of this package, or by one class or function of it. What is not listed is needed for loading.
 _COSTS: dict[str, tuple[Use | Feature, ...]] = {
     "detection": (Use.QUANTIZING,),
-    "disk_speed": (Use.DISK_SPEED,),
     "dynamic_vram": (Use.DYNAMIC_VRAM,),
     "dynamic_vram.Prefetcher": (Feature.PREFETCH,),
-    "fused_calls": (Use.QUANTIZING,),
+    "fused_calls": (Use.QUANTIZING, Use.PARALLEL),
     "main_script": (Use.RUN,),
     "networks": (Use.PARALLEL,),
     "patch_history": (Use.QUANTIZING, Use.PARALLEL),
@@ -43,6 +42,9 @@ _COSTS: dict[str, tuple[Use | Feature, ...]] = {
     "replication": (Use.PARALLEL,),
     "storages": (Use.DYNAMIC_VRAM,),
     "storages.streams_from_files": (Use.LOADING,),
+    "string_keys._PinnedCopy": (Use.DYNAMIC_VRAM,),
+    "string_keys._StorageWithSource": (Use.DISK_SPEED,),
+    "string_keys._TransformerOptions": (Feature.PREFETCH,),
     "text_encoders": (Use.TEXT_ENCODERS,),
     "worker_process": (Use.PARALLEL,),
 }

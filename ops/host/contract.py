@@ -14,7 +14,6 @@ import dataclasses
 import functools
 import importlib
 import inspect
-import itertools
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -34,6 +33,7 @@ HOST_MODULES = frozenset(
 _Class = TypeVar("_Class", bound=type)
 _IMPORTS = ast.Import, ast.ImportFrom
 _NAMES = ast.Name, ast.Attribute
+_VARIADIC = Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD
 
 
 @dataclass(frozen=True)
@@ -210,9 +210,15 @@ def _fault_of_call(name: str, found: Any, need: Need) -> str:
         return f"has changed {name}, which can no longer be called"
     if inspect.isfunction(found) or inspect.ismethod(found) or _is_written_in_python(found):
         signature = inspect.signature(found)
-        if not _takes(signature, need):
+        # Other packs wrap ComfyUI's functions, and name the parameters as they like.
+        is_another_packs = _package_of(found.__module__) not in (*HOST_MODULES, _package_of(name))
+        if not (_accepts(signature, need) and (is_another_packs or _has_our_names(signature, need))):
             return f"has changed {name}, which now takes ({', '.join(signature.parameters)})"
     return ""
+
+
+def _package_of(name: str | None) -> str:
+    return (name or "").partition(".")[0]
 
 
 def _exists(name: str) -> bool:
@@ -229,6 +235,8 @@ def resolved(name: str) -> Any:
     if name in sys.modules or not owner:
         return importlib.import_module(name)
     parent = resolved(owner)
+    if inspect.isclass(parent) and last in vars(type) and not any(last in vars(base) for base in parent.__mro__):
+        raise AttributeError(name)  # every class can be called, whether or not its objects can
     is_submodule = inspect.ismodule(parent) and not hasattr(parent, last)
     return importlib.import_module(name) if is_submodule else getattr(parent, last)
 
@@ -237,20 +245,23 @@ def _is_written_in_python(found: object) -> bool:
     return inspect.isclass(found) and any(map(inspect.isfunction, (found.__init__, found.__new__)))
 
 
-def _takes(signature: inspect.Signature, need: Need) -> bool:
-    names = tuple(signature.parameters)
-    positional = need.positional or len(need.leading)
-    if need.is_method and names[:1] == ("self",):
-        names = names[1:]
-        positional += 1
+def _accepts(signature: inspect.Signature, need: Need) -> bool:
+    has_self = need.is_method and list(signature.parameters)[:1] == ["self"]
+    positional = (need.positional or len(need.leading)) + has_self
     bind = signature.bind_partial if need.passes_more else signature.bind
     try:
         bind(*[None] * positional, **dict.fromkeys(need.keywords))
     except TypeError:
         return False
-    # Another pack may have wrapped the method in a function that takes `*args` and passes them on.
-    named = itertools.takewhile(lambda name: signature.parameters[name].kind != Parameter.VAR_POSITIONAL, names)
-    return all(theirs == ours for theirs, ours in zip(named, need.leading, strict=False))
+    return True
+
+
+def _has_our_names(signature: inspect.Signature, need: Need) -> bool:
+    """A call can be accepted and still misread: its arguments have moved, or `**kwargs` swallows one."""
+    named = [name for name, each in signature.parameters.items() if each.kind not in _VARIADIC and name != "self"]
+    if not named and len(signature.parameters) > 1:
+        return True  # it passes everything on
+    return tuple(named[: len(need.leading)]) == need.leading and set(need.keywords) <= set(named)
 
 
 def _is_set_on_instances(name: str) -> bool:

@@ -2,17 +2,18 @@
 
 import ast
 import functools
-import inspect
 import pkgutil
 import re
-import textwrap
+import subprocess
+import sys
 from pathlib import Path
 
+import comfy.model_patcher
 import pytest
 
 from comfy_nibble.commands import comfyui
-from comfy_nibble.errors import NibbleError
-from comfy_nibble.ops.host import contract
+from comfy_nibble.ops.host import consequences, contract
+from comfy_nibble.ops.host.consequences import Use
 
 FOLDERS = ("commands", "kernels", "loaders", "nodes", "ops", "parallel", "quantize")
 DOOR = comfyui.PACK / "ops" / "host"
@@ -96,9 +97,8 @@ def test_each_way_past_the_door_is_seen(source):
     assert offences(source)
 
 
-def faults_of(source, monkeypatch):
-    monkeypatch.setattr(contract, "needs", lambda: tuple(contract.needs_in(ast.parse(textwrap.dedent(source)))))
-    return contract.faults()
+def faults_of(source):
+    return [fault.text for fault in contract.faults(contract.needs_in(ast.parse(source)))]
 
 
 @pytest.mark.parametrize(
@@ -110,15 +110,23 @@ def faults_of(source, monkeypatch):
         ("import comfy.ops\ncomfy.ops.uncast_bias_weight(layer)", "has changed comfy.ops.uncast_bias_weight"),
         ("@mirrors('comfy.model_patcher.ModelPatcher')\nclass P:\n gone: int", "has no .*ModelPatcher.gone"),
         ("@mirrors('comfy.model_patcher.ModelPatcher')\nclass P:\n def load(self, renamed): ...", "has changed"),
+        # The module has namesakes of these, which belong to other objects.
+        ("@mirrors('comfy.model_patcher.ModelPatcher')\nclass P:\n weight: int", "has no .*ModelPatcher.weight"),
+        ("@mirrors('comfy.model_patcher.ModelPatcher')\nclass P:\n model_lowvram: int", "has no"),
+        ("@mirrors('comfy.model_patcher.ModelPatcher')\nclass P:\n def unpin_weight(self): ...", "has changed"),
+        ("@mirrors('comfy.model_patcher.ModelPatcher')\nclass P:\n def __call__(self): ...", "has no"),
+        ("@mirrors('comfy.ops', if_present='comfy.sd')\nclass P:\n _gone: int", "has no comfy.ops._gone"),
+        ("import comfy.ops\ncomfy.ops.cast_bias_weight(layer, renamed=1, **more)", "has changed"),
         ("added_in('0.29.0', 'comfy.ops.gone')", "has no comfy.ops.gone"),
     ],
 )
-def test_the_start_up_check_derives_names_and_signatures_from_source(monkeypatch, source, fault):
-    assert re.match(fault, faults_of(source, monkeypatch)[0])
+def test_the_start_up_check_derives_names_and_signatures_from_source(source, fault):
+    assert re.match(fault, faults_of(source)[0])
 
 
-def test_what_a_later_comfyui_adds_is_not_asked_of_this_one(monkeypatch):
-    assert faults_of("added_in('999.0', 'comfy.ops.to_come')", monkeypatch) == []
+def test_what_a_later_comfyui_adds_is_not_asked_of_this_one():
+    assert faults_of("added_in('999.0', 'comfy.ops.to_come')") == []
+    assert faults_of("@mirrors('comfy.to_come', if_present='comfy.to_come')\nclass P:\n name: int") == []
     assert contract.added_in("999.0", "comfy.ops.to_come") is None
 
 
@@ -126,20 +134,48 @@ def test_the_installed_comfyui_has_all_that_the_door_uses():
     assert contract.faults() == []
 
 
-def test_removing_any_name_that_the_door_uses_stops_the_start(monkeypatch):
-    removed = 0
-    for need in contract.needs():
-        path, _, leaf = need.name.rpartition(".")
-        if not path or need.since != contract.OLDEST or need.is_on_instances:
-            continue
-        owner = pkgutil.resolve_name(path)
-        if leaf not in getattr(owner, "__dict__", ()) or inspect.ismodule(vars(owner)[leaf]):
-            continue
-        if inspect.isclass(owner) and (not owner.__module__.startswith("comfy") or hasattr(owner.__base__, leaf)):
-            continue
-        with monkeypatch.context() as changed, pytest.raises(NibbleError, match="Update ComfyUI"):
-            changed.delattr(owner, leaf)
-            changed.setattr(contract, "needs", lambda need=need: (need,))
-            contract.require_host()
-        removed += 1
-    assert removed > 30
+def test_another_packs_wrapper_of_a_method_is_no_fault(monkeypatch):
+    own = comfy.model_patcher.ModelPatcher.load
+    monkeypatch.setattr(comfy.model_patcher.ModelPatcher, "load", lambda me, where=None, **rest: own(me, where, **rest))
+    monkeypatch.setattr(comfy.model_patcher.ModelPatcher, "__init__", lambda *args, **kwargs: None)
+    assert contract.faults() == []
+
+
+def test_each_private_name_that_the_door_spells_as_a_string_is_declared():
+    declared = {need.name.rpartition(".")[2] for need in contract.needs()}
+    nodes = [node for path in DOOR.glob("*.py") for node in ast.walk(ast.parse(path.read_bytes()))]
+    strings = {node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)}
+    private = {text for text in strings if re.fullmatch(r"_[a-z]\w*", text)}
+    assert "_comfy_source_path" in private
+    assert private <= declared
+
+
+def test_each_cost_is_for_a_place_that_uses_comfyui():
+    places = {need.place for need in contract.needs()}
+    assert consequences._COSTS.keys() <= places | {place.partition(".")[0] for place in places}
+
+
+@pytest.mark.parametrize(
+    ("use", "folders"),
+    [
+        (Use.TEXT_ENCODERS, ("loaders/text",)),
+        (Use.QUANTIZING, ("quantize", "nodes/calibrate.py", "nodes/quantize.py")),
+        (Use.PARALLEL, ("parallel",)),
+        (Use.RUN, ("commands",)),
+    ],
+)
+def test_a_module_whose_fault_spares_the_loaders_is_used_only_by_what_is_refused(use, folders):
+    modules = [path.stem for path in DOOR.glob("*.py") if consequences.costs_of(path.stem) == (use,)]
+    imported = re.compile(rf"ops\.host(\.| import .*\b)({'|'.join(modules)})\b")
+    users = [path.relative_to(comfyui.PACK).as_posix() for path in OUTSIDE if imported.search(path.read_text("utf-8"))]
+    assert users
+    assert [user for user in users if not user.startswith(folders)] == []
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="it forks a process that has imported torch")
+def test_a_sample_of_renames_and_new_signatures_is_noticed_and_gives_no_wrong_picture():
+    command = [sys.executable, comfyui.PACK / "scripts" / "rename_host.py", "--sample=8"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert " 8 noticed" in done.stdout
