@@ -93,7 +93,9 @@ class Subject:
     def sample(self, model: ModelPatcher) -> Tensor:
         case = self.case
         prompt = tiny_models.conditioning(case.family, tokens=case.text_tokens, **case.sizes)
-        return tiny_models.sample(model, prompt, tiny_models.latent(case.family, case.side, case.frames), steps=STEPS)
+        empty = tiny_models.latent(case.family, case.side, case.frames)
+        result: Tensor = tiny_models.sample(model, prompt, empty, steps=STEPS)
+        return result
 
     def expected(self, key: str, x: Tensor, with_lora: bool) -> Tensor:
         rows = spread(self.shapes[key][0], PROBED_OUTPUTS)

@@ -49,4 +49,4 @@ class _Submodules:
 
 __path__: list[str] = []
 __getattr__ = _anything
-sys.meta_path.append(_Submodules())  # type: ignore[arg-type]
+sys.meta_path.append(_Submodules())

@@ -1,6 +1,6 @@
 """Remembers, across restarts, the kernels that took a process or its device down.
 
-A first run leaves a note on disk, and holds a lock on it, until it ends. The system releases the lock of a process
+A watched run leaves a note on disk, and holds a lock on it, until it ends. The system releases the lock of a process
 that dies, so a note that nobody holds is a crash, whatever other processes are doing.
 """
 
@@ -83,12 +83,16 @@ def _has_crashed(record: Path) -> bool:
     return False
 
 
-@contextmanager
-def watching(title: str, identity: str) -> Iterator[None]:
-    """Runs the body unless a body of this identity has killed its process or raised `DeviceLostError` before."""
+def require_no_crash(identity: str) -> None:
     record = _record_of(identity)
     if _has_crashed(record):
         raise CrashedBeforeError(f"an earlier process went down while it ran. To try it again, delete {record}")
+
+
+@contextmanager
+def watching(title: str, identity: str) -> Iterator[None]:
+    """Leaves a record if the body kills the process or raises `DeviceLostError`."""
+    record = _record_of(identity)
     note = record.with_suffix(f".{uuid.uuid4().hex[:12]}.running")
     with ExitStack() as cleanup:
         with suppress(*_UNUSABLE):  # then the kernel runs unwatched

@@ -1,4 +1,4 @@
-"""What each card may use, and what it has compiled and proved. Nothing here changes after a kernel's first use."""
+"""What each card may use, and what it has compiled and proved. A kernel's first use decides its route."""
 
 import importlib.util
 import logging
@@ -6,7 +6,7 @@ import platform
 import sys
 import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache, partial
 from importlib import metadata
 from typing import Any
@@ -81,20 +81,43 @@ class Gpu:
             with lasting.allocation(self.device):
                 tables = torch.frombuffer(bytearray(code.tables), dtype=torch.uint8).to(self.device)
 
-        def launch_with_tables(programs: int, *arguments: int) -> None:
-            launch(programs, 0 if tables is None else tables.data_ptr(), *arguments)
-
-        run = partial(kernel.run, launch_with_tables)
-        with self.first_run(title, compiler, code.text()):
+        source = code.text()
+        with self.first_run(title, compiler, source):
             launch = build(code, self.device)
-            kernel.check(run, self.device)
-        return run
+
+            def launch_with_tables(programs: int, *arguments: int) -> None:
+                launch(programs, 0 if tables is None else tables.data_ptr(), *arguments)
+
+            kernel.check(partial(kernel.run, launch_with_tables), self.device)
+        return partial(kernel.run, self._watched_as_it_grows(launch_with_tables, title, compiler, source))
+
+    def _watched_as_it_grows(self, launch: Launch, title: str, compiler: str, source: str) -> Launch:
+        """The check is small, and a fault may need a real size. Only by waiting for a launch can we blame it."""
+        trusted_programs = 0
+
+        def watched_launch(programs: int, *arguments: int) -> None:
+            nonlocal trusted_programs
+            if programs <= trusted_programs or driver.is_capturing(self.device):
+                return launch(programs, *arguments)
+            faults.wait_for(self.device)
+            with self._watching(title, compiler, source):
+                launch(programs, *arguments)
+                faults.wait_for(self.device)
+            trusted_programs = 2 * programs
+
+        return watched_launch
+
+    def _identity(self, title: str, name: str, source: str) -> str:
+        return "\n".join([title, name, self.identity, _versions(), source])
+
+    def first_run(self, title: str, name: str, source: str = "") -> AbstractContextManager[None]:
+        """If the body takes the process or the device down, then after the restart it fails without running."""
+        crashes.require_no_crash(self._identity(title, name, source))
+        return self._watching(title, name, source)
 
     @contextmanager
-    def first_run(self, title: str, name: str, source: str = "") -> Iterator[None]:
-        """If the body takes the process or the device down, then after the restart it fails without running."""
-        what = f"{name} for {title} on {self.identity}"
-        with crashes.watching(what, "\n".join([what, _versions(), source])):
+    def _watching(self, title: str, name: str, source: str) -> Iterator[None]:
+        with crashes.watching(f"{name} for {title} on {self.identity}", self._identity(title, name, source)):
             try:
                 yield
             except Exception as error:

@@ -88,10 +88,14 @@ def _exchange_capture_mode(mode: c_int) -> None:
         _check(library().cuThreadExchangeStreamCaptureMode(byref(mode)))
 
 
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
 @contextmanager
 def outside_capture(device: torch.device) -> Iterator[None]:
     """Lets this thread allocate, copy and wait while it records a CUDA graph, and keeps that work out of the graph."""
-    if device.type != "cuda" or not torch.cuda.is_current_stream_capturing():
+    if not is_capturing(device):
         yield
         return
     mode = c_int(_RELAXED)

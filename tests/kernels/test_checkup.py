@@ -103,6 +103,15 @@ def test_without_eight_bits_fast_is_exact(backend, card):
     assert not backend.has_fast(CPU, torch.float32)
 
 
+@pytest.mark.parametrize("scale", [torch.nan, torch.inf])
+@pytest.mark.parametrize(("rows", "fast"), [(1, False), (64, False), (64, True)])
+def test_a_damaged_blocks_scale_shows_on_each_route_of_the_cpu(scale, rows, fast):
+    weight = samples.weight(Q4_K, 32, 512)
+    weight.blocks[5, 144:146] = torch.tensor([scale], dtype=torch.float16).view(torch.uint8)
+    finite = routes.linear(samples.normal(torch.float32, rows, 512), weight, None, fast).isfinite()
+    assert finite.sum(0).tolist() == [0 if output == 5 else rows for output in range(32)]
+
+
 def test_a_pause_nests_and_leaves_nothing_behind(caplog):
     with safety.paused(Feature.KERNELS):
         with safety.paused(Feature.KERNELS, Feature.PREFETCH):

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from comfy_nibble.kernels.formats import FORMATS
-from comfy_nibble.kernels.gpu import crashes, faults, int8
+from comfy_nibble.kernels.gpu import crashes, faults, int8, samples
 from comfy_nibble.kernels.gpu import device as devices
 from comfy_nibble.kernels.gpu.programs import Decode
 from comfy_nibble.tests.support import gpu_stand_ins
@@ -49,6 +49,7 @@ def process():
 
 def may_run(identity="its source"):
     try:
+        crashes.require_no_crash(identity)
         with crashes.watching("a kernel", identity):
             return True
     except crashes.CrashedBeforeError:
@@ -122,6 +123,35 @@ def test_an_illegal_address_stops_the_run_and_after_the_restart_the_next_route_r
     assert is_tried(restarted(First=bad))
     monkeypatch.setattr(devices, "_versions", lambda: "a newer torch")
     assert is_tried(restarted(First=bad))
+
+
+def test_a_fault_that_needs_a_real_size_is_remembered_and_known_sizes_are_not_waited_for(good, monkeypatch):
+    waits = []
+    launched = [0]
+
+    def build(code, device):
+        launch = good[1](code, device)
+        return lambda programs, *arguments: launched.append(programs) or launch(programs, *arguments)
+
+    def wait_for(device):  # as on a card, the launch itself reports nothing
+        waits.append(device)
+        if launched[-1] > 10:
+            raise ILLEGAL_ADDRESS
+
+    def decode(rows):
+        run(samples.weight(KERNEL[1], rows, 256), torch.empty(rows, 256))
+
+    monkeypatch.setattr(faults, "wait_for", wait_for)
+    run = restarted(Only=(good[0], build)).kernel(*KERNEL)
+    decode(8)
+    waits.clear()
+    decode(8)
+    decode(16)
+    assert not waits
+    with pytest.raises(crashes.DeviceLostError):
+        decode(64)
+    launched.append(0)
+    assert restarted(Only=good).kernel(*KERNEL) is None
 
 
 def test_a_dead_context_is_found_whatever_the_error_says(good, monkeypatch):

@@ -107,8 +107,9 @@ def test_tables_are_allocated_outside_the_hosts_recording(monkeypatch):
     with uploads:
         assert card.kernel(Decode, weight.format, False, torch.float32, 4)
         portable.decoded(weight)
-    assert uploads.were_paused == [True] * (1 + len(portable._constants))
-    assert portable._constants
+    constants = [constant for constant in portable._constants.values() if constant.is_meta]
+    assert constants
+    assert uploads.were_paused == [True] * (1 + len(constants))
 
 
 def test_the_installed_kitchen_gives_a_context_or_needs_none():
