@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from comfy_nibble.ops.host import dynamic_vram
 from comfy_nibble.ops.host.contract import added_in, mirrors
 
 CastFunction = Callable[[Tensor], Tensor]
@@ -58,7 +57,7 @@ class _Overridden:
     expert_linear: Callable[[Tensor, int], Tensor]
 
 
-@mirrors("comfy.ops", since="1.0")  # some release after 0.33
+@mirrors("comfy.ops", if_present="comfy.ops.vbar_above_watermark")
 class _OverriddenInNewer:
     host_rows: Callable[..., Tensor]
 
@@ -80,9 +79,11 @@ def is_loaded_for_good(layer: Module) -> bool:
     return getattr(layer, "comfy_patched_weights", False)
 
 
+def allows_fused_routes(layer: UnfusedLayer) -> bool:
+    return not layer.comfy_force_forward
+
+
 def allow_fused_routes(layer: UnfusedLayer, is_allowed: bool) -> None:
-    if layer.comfy_force_forward == is_allowed:
-        dynamic_vram.separate(layer)
     vars(layer)["comfy_force_forward"] = not is_allowed
 
 

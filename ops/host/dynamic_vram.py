@@ -28,7 +28,7 @@ class _Prefetched(Module):
     _prefetch: dict[str, object]  # while the layer's weight is on its way, or in use
 
 
-@mirrors("comfy.ops", since="1.0")  # some release after 0.33
+@mirrors("comfy.ops", if_present="comfy.ops.CombinedLinear")
 class _Combinable(Module):
     _combined_linear: object | None  # joins its resident weight to its neighbours', and multiplies without the layers
 

@@ -12,8 +12,8 @@ import torch
 from comfy_nibble.ops.host.contract import added_in, mirrors
 from comfy_nibble.ops.host.types import ModelPatcher
 
-# It reportedly came with 0.43.0. Waiting twice would do no harm, so no release before 1.0 is required to have it.
-_waits_by_itself = added_in("1.0", "comfy.model_management.sync_all_offload_streams") is not None
+# It reportedly came with 0.43.0. Waiting twice would do no harm, so no release is required to have it.
+_waits_by_itself = added_in("999", "comfy.model_management.sync_all_offload_streams") is not None
 
 
 @mirrors("comfy.model_patcher")

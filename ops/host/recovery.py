@@ -12,8 +12,8 @@ import comfy.model_management
 from torch.nn import Module
 
 from comfy_nibble.ops.host import dynamic_vram
+from comfy_nibble.ops.host.cast_layers import UnfusedLayer
 from comfy_nibble.ops.host.contract import mirrors
-from comfy_nibble.ops.host.patcher_state import PatcherMixin
 
 _EVERYTHING = 1e32  # bytes
 
@@ -35,10 +35,14 @@ def on_failure(called: Module) -> Iterator[None]:
         raise
 
 
+def _has_our_layers(model: Module) -> bool:
+    return any(isinstance(layer, UnfusedLayer) for layer in model.modules())
+
+
 def start_afresh(called: Module) -> None:
     """Our models on its device will read their files again. That includes the others, since it may have called them."""
-    loaded = comfy.model_management.loaded_models()
-    ours = [patcher for patcher in loaded if isinstance(patcher, PatcherMixin) and patcher.is_dynamic()]
+    loaded = filter(None, comfy.model_management.loaded_models())  # a dropped one is None
+    ours = [patcher for patcher in loaded if patcher.is_dynamic() and _has_our_layers(patcher.model)]
     devices = {patcher.load_device for patcher in ours if called in patcher.model.modules()}
     for patcher in ours:
         if patcher.load_device in devices:

@@ -342,7 +342,10 @@ class PackedLayer(host.UnfusedLayer):
         on_weight = [patches.on_weight] if patches.on_weight else []
         on_bias = [patches.on_bias] if patches.on_bias else []
         host.replace_patch_functions(self, PatchFunction, on_weight, on_bias)
-        host.allow_fused_routes(self, bool(self.scale_names) and not on_weight and not on_bias)
+        may_be_fused = bool(self.scale_names) and not on_weight and not on_bias
+        if may_be_fused != host.allows_fused_routes(self):
+            dynamic_vram.separate(self)
+        host.allow_fused_routes(self, may_be_fused)
         vars(self)["branches"] = patches.branches
 
     def must_merge(self) -> bool:

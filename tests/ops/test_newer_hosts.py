@@ -8,9 +8,10 @@ import torch
 
 from comfy_nibble.loaders.model import load_model
 from comfy_nibble.ops import weights
-from comfy_nibble.ops.host import cast_layers
 from comfy_nibble.ops.modules import layers
+from comfy_nibble.ops.modules.packed_layer import LayerPatches
 from comfy_nibble.ops.patcher import model_patcher
+from comfy_nibble.ops.patches.preparing import Merge
 from comfy_nibble.ops.tensor import wrap
 from comfy_nibble.tests.support import fake_gpu, host_models
 from comfy_nibble.tests.support.host_models import MLP, PLAIN, QKV, patched, sample
@@ -85,7 +86,7 @@ def test_and_for_a_patch_that_comes_without_a_load(int8):
         sample(model)
         joined = model.get_model_object(QKV)
         joined._combined_linear = object()
-        cast_layers.allow_fused_routes(joined, True)
+        joined.install(LayerPatches())
         assert joined._v_signature is not None
-        cast_layers.allow_fused_routes(joined, False)
+        joined.install(LayerPatches(on_weight=Merge(f"{QKV}.weight", [])))
         assert joined._v_signature is None

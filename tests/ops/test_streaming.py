@@ -1,6 +1,7 @@
 """Races, stale reads and failures under DynamicVRAM, with the real comfy-aimdo on a simulated driver."""
 
 import contextlib
+import gc
 import os
 import random
 import subprocess
@@ -22,7 +23,7 @@ from comfy_nibble.ops.modules.packed_layer import packed_layers
 from comfy_nibble.ops.patcher import prefetch
 from comfy_nibble.ops.patcher.model_patcher import adopt
 from comfy_nibble.tests.support import fake_driver, fake_gpu, gguf_files, host_models, tiny_models, watched_gpu
-from comfy_nibble.tests.support.host_models import MERGED, MLP, PLAIN, QKV, SIZES, noise, patched
+from comfy_nibble.tests.support.host_models import MERGED, MLP, PLAIN, QKV, SIZES, assert_same, noise, patched
 
 as_in_a_node, flux = host_models.as_in_a_node, host_models.flux
 
@@ -88,6 +89,8 @@ def test_a_failed_block_that_is_not_cleared_up_is_caught(small, monkeypatch):
 
 
 def with_little_ram(monkeypatch, shortage, size):
+    gc.collect()
+    size += host.TOTAL_PINNED_MEMORY  # of other tests' models
     if shortage == "pin limit":
         monkeypatch.setattr(host, "MAX_PINNED_MEMORY", size)
     else:
@@ -193,27 +196,30 @@ def test_an_interrupt_in_any_block_costs_nothing(small):
     assert not gpu.order.faults
 
 
-def check_failures(gpu, failures, call, start_failing, is_right, takes_all=EVERY_FAILURE):
-    """Each allocation and transfer of `call` fails in turn, both on a first run and on one whose weights are in RAM."""
+def check_failures(gpu, failures, call, start_failing, expected, takes_all=EVERY_FAILURE):
+    """Each allocation and transfer of a first `call` fails in turn. Then each transfer does, with weights in RAM."""
 
     def attempt(number, is_first):
         if is_first:
             host.unload_all_models()
         with start_failing(number), contextlib.suppress(RuntimeError):
-            assert is_right(call()), f"failure {number} gave a wrong result"
+            assert_same(call(), expected)  # if it gets by: ComfyUI's attention then rounds in another way
 
     for is_first in (True, False):
         attempt(None, is_first)
         tensors = list(failures.of_tensors)
         others = sorted(set(range(1, failures.count + 1)) - set(tensors))
         assert others and tensors
-        chosen = random.Random(0).sample(others, min(8, len(others))) + random.Random(0).sample(tensors, 2)
-        print(f"{len(tensors)} allocations of tensors, and {len(others)} other allocations and transfers")
-        for number in others + tensors if takes_all else chosen:
+        if not takes_all:
+            others = random.Random(0).sample(others, 8)
+            tensors = random.Random(0).sample(tensors, 4)
+        numbers = others + tensors if is_first else others
+        print(f"{len(numbers)} failures")
+        for number in numbers:
             attempt(number, is_first)
             failures.plan(None)
             assert gpu.pins == 0, number
-            assert is_right(call()), number
+            assert torch.equal(call(), expected), number
             assert not gpu.order.faults, number
 
 
@@ -229,7 +235,7 @@ def test_after_any_failure_in_a_step_the_next_gives_the_same_bits(small, monkeyp
             model_state.of(model.model).has_failed_to_prefetch = False
             return model.model.diffusion_model.register_forward_pre_hook(lambda *_: failures.plan(number))
 
-        check_failures(gpu, failures, lambda: run(model), start_failing, small.expected.equal)
+        check_failures(gpu, failures, lambda: run(model), start_failing, small.expected)
 
 
 def test_after_any_failure_in_a_layer_on_its_own_the_next_call_is_right(small):
@@ -253,7 +259,7 @@ def test_after_any_failure_in_a_layer_on_its_own_the_next_call_is_right(small):
             finally:
                 fake_gpu.after_node()
 
-        check_failures(gpu, failures, one_node, start_failing, expected.equal, takes_all=True)
+        check_failures(gpu, failures, one_node, start_failing, expected, takes_all=True)
 
 
 def test_a_model_that_is_no_denoiser_recovers_too():
