@@ -47,6 +47,8 @@ UNKNOWN = Family("unknown", "flux", "")
 # The first that matches wins.
 DIFFUSION = [
     Family("Hunyuan Video", "hyvid", r"txt_in\.individual_token_refiner\.", r"txt_in\.|byt5_in\."),
+    # It casts its context to the dtype of these weights, which in ComfyUI-GGUF is that of their bytes.
+    Family("Hunyuan3D 2.1", "flux", r"^blocks\.0\.attn1\.k_norm\.", r"attn2\.to_k\."),
     Family("Chroma", "flux", r"^distilled_guidance_layer\.", r"distilled_guidance_layer\.", published=_SCALES),
     Family("Flux 2", "flux", r"^double_stream_modulation_img\.lin\.", published=_SCALES),
     Family("Flux", "flux", r"^double_blocks\.\d+\.img_attn\.", published=_SCALES),

@@ -108,7 +108,7 @@ def _draft(source: Source, preset: Preset, recipe: Recipe, container: str) -> Pl
     _require_fit(source, preset, recipe, container)
     wanted = selection.wanted_types(source, preset)
     if preset.type == "BF16" and container == GGUF:
-        wanted = _with_exact_edges(wanted)
+        wanted = _with_exact_edges(wanted, source.family)
     rules = rule_matching.decided(source, recipe.rules)
     destination = Destination(container, preset, source.family, wanted)
 
@@ -122,11 +122,15 @@ def _draft(source: Source, preset: Preset, recipe: Recipe, container: str) -> Pl
     return Plan(source, preset, recipe, container, steps, wanted=wanted)
 
 
-def _with_exact_edges(wanted: dict[Weight, str]) -> dict[Weight, str]:
-    """ComfyUI-GGUF holds BF16 as bytes, which the layers outside a model's blocks may not be."""
+def _with_exact_edges(wanted: dict[Weight, str], family: families.Family) -> dict[Weight, str]:
+    """ComfyUI-GGUF holds BF16 as bytes, which the layers outside the blocks, and those a family keeps, may not be."""
     if not any(map(selection.in_a_block, wanted)):
         return wanted
-    return {weight: kind if selection.in_a_block(weight) else "F32" for weight, kind in wanted.items()}
+
+    def may_be_bytes(weight: Weight) -> bool:
+        return selection.in_a_block(weight) and not re.search(family.keep, weight.inner or "")
+
+    return {weight: kind if may_be_bytes(weight) else "F32" for weight, kind in wanted.items()}
 
 
 def _require_fit(source: Source, preset: Preset, recipe: Recipe, container: str) -> None:

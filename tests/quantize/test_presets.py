@@ -247,3 +247,12 @@ def test_an_earlier_recipes_entry_serves_unless_its_plan_was_too_large(tmp_path,
     assert (cache.quantized(path, "Q4_0", root) == old) == serves
     monkeypatch.delattr(plans, "on_load")  # the second time, nothing is planned
     assert (cache.quantized(path, "Q4_0", root) == old) == serves
+
+
+@pytest.mark.parametrize("preset", ["BF16", "Q8_0", "Q4_K_M", "Q2_K"])
+def test_a_weight_whose_dtype_the_model_casts_to_stays_in_floats_that_comfyui_gguf_holds_as_such(preset):
+    plan = plans.make(all_families.source_of_shapes("Hunyuan3Dv2_1"), presets.preset_named(preset))
+    keys = {step.type for step in plan.steps if step.weight.name.endswith("attn2.to_k.weight")}
+    queries = {step.type for step in plan.steps if step.weight.name.endswith("attn2.to_q.weight")}
+    assert keys in ({"F16"}, {"F32"})
+    assert queries == {plan.preset.type}
