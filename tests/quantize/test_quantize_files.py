@@ -223,10 +223,13 @@ ODD = {
 }
 
 
-def test_any_dtype_and_shape_goes_into_a_gguf_in_types_that_every_loader_reads(tmp_path):
+def test_any_dtype_and_shape_goes_into_a_gguf_as_common_floats_or_as_its_own_bytes(tmp_path):
     target, _ = quantize(saved(tmp_path / "a.sft", toy() | ODD), "Q8_0")
     found = {tensor.name: tensor for tensor in gguf.GGUFReader(target).tensors}
     for name, exact in ODD.items():
+        if not exact.is_floating_point():
+            assert found[name].data.tobytes() == exact.numpy().tobytes(), name
+            continue
         assert found[name].tensor_type.name == ("F16" if exact.numel() > 10000 else "F32")
         assert torch.tensor(found[name].data).double().equal(torch.atleast_1d(exact.double())), name
     assert not any(isinstance(value, list) for value in keys_in(target).values())
