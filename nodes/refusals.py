@@ -31,7 +31,7 @@ def _has_schema(node: Node) -> bool:
 
 
 def _guarded(node: Node, uses: tuple[Use, ...]) -> Node:
-    def execute(cls: Node, **inputs: object) -> io.NodeOutput:
+    def execute(cls: Node, /, **inputs: object) -> io.NodeOutput:
         consequences.require(*uses, *_uses_of(inputs))
         return node.execute.__func__(cls, **inputs)
 

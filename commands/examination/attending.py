@@ -89,10 +89,10 @@ def _ending(status: int) -> str:
 
 
 def _last_words(log: Path) -> str:
-    """After a crash, Python lists each thread's calls, the latest first."""
+    """After a crash, Python lists the calls that led to it, the latest first."""
     text = re.sub(r"\x1b\[[0-9;]*m", "", log.read_text(encoding="utf-8", errors="replace"))
-    _, heading, calls = text.rpartition("Current thread")
-    lines = calls.splitlines()[1 : _LAST_LINES + 1] if heading else text.splitlines()[-_LAST_LINES:]
+    calls = re.search(r"(?m)^(?:Current thread|Stack) .*\n((?:  File .*\n)+)", text)
+    lines = calls[1].splitlines()[:_LAST_LINES] if calls else text.splitlines()[-_LAST_LINES:]
     return "\n".join(line.strip()[:300] for line in lines if line.strip())
 
 

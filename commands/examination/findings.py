@@ -49,7 +49,7 @@ class Checkup:
 
 
 REPORT_IT = "Please send us this report."
-TRY_SAFE_MODE = f"Turn on Nibble's safe mode in ComfyUI's settings, or set NIBBLE_SAFE=1. {REPORT_IT}"
+TRY_SAFE_MODE = f"If safe mode is off, turn it on under Settings > Nibble, or with NIBBLE_SAFE=1. {REPORT_IT}"
 
 
 def as_text(report: Checkup) -> str:

@@ -61,7 +61,7 @@ def _why_impossible(mode: Stage) -> str | None:
 
 
 def _outputs(model: SmallModel, patcher: ModelPatcher, mode: Stage) -> list[Tensor]:
-    """Of two steps, since the second finds what the first left. None if the model is not in that mode."""
+    """Of two steps, since the second finds what the first left. Empty if the model is not in that mode."""
     with trial_steps.loaded(patcher, _NO_ROOM if mode is Stage.OFFLOADED else trial_steps.ALL_BYTES):
         if not any(layer.placement in _PLACEMENTS[mode] for layer in packed_layers(patcher.model).values()):
             return []
@@ -75,7 +75,7 @@ def _outputs(model: SmallModel, patcher: ModelPatcher, mode: Stage) -> list[Tens
 def _compared(check: str, outputs: list[Tensor], expected: Tensor, tolerance: float, mode: Stage) -> Finding:
     advice = TRY_SAFE_MODE
     if mode is Stage.STREAMED:
-        advice = f"Start ComfyUI with --disable-dynamic-vram, or else: {advice}"
+        advice = f"Start ComfyUI with --disable-dynamic-vram. {advice}"
     if not outputs:
         return Finding(check, Outcome.FAILED, "ComfyUI did not put the layers where it was asked to", advice)
     error = max(relative_error(output, expected) for output in outputs)

@@ -111,7 +111,7 @@ class Examiner:
 
         host = known_hosts.installed()
         is_tested = "tested" if host in known_hosts.TESTED else "not tested"
-        self._journal.note_versions({"ComfyUI": f"{host.comfyui}, source {host.source} ({is_tested} by us)"})
+        self._journal.note_versions({"ComfyUI's source": f"{host.source} ({is_tested} by us)"})
         try:
             switched_off = first_load.check()
         except NibbleError as refusal:
@@ -132,7 +132,7 @@ class Examiner:
             if found.passed:
                 self._journal.note(Finding(found.route, Outcome.PASSED, found.reason or " ".join(found.formats)))
             else:
-                advice = f"Update the graphics driver and torch. If pictures are wrong: {TRY_SAFE_MODE}"
+                advice = f"Update the graphics driver and torch. {TRY_SAFE_MODE}"
                 self._journal.note(Finding(found.route, Outcome.FAILED, found.reason, advice))
         switched_off = {feature.value: "switched off" for feature in safety.switched_off()}
         self._journal.note_routes(checkup.routes_in_use(device) | switched_off)

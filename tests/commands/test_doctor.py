@@ -60,6 +60,10 @@ def comfyui_that_runs(folder, main):
     ("main", "words"),
     [
         ("import os; print('no driver in', __file__, flush=True); os._exit(7)", "status 7.*\nno driver in <ComfyUI>"),
+        (
+            "import faulthandler, os; faulthandler.enable(all_threads=False); os.abort()",  # as main.py sets it
+            'last words:\nFile "<ComfyUI>.comfy.options.py", line 1',
+        ),
         ("import time; time.sleep(60)", "did nothing for"),
     ],
 )

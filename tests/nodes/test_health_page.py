@@ -46,7 +46,7 @@ def broken_comfyui(folder):
 
 
 def doctors_report(page):
-    page.locator(".comfy-menu-button-wrapper").click()
+    page.locator(".comfy-menu-button-wrapper, [data-testid=comfy-menu-button]").click()
     page.get_by_role("menuitem", name="Help", exact=True).hover()
     page.get_by_role("menuitem", name="Nibble Doctor").click()
     dialog = page.locator("dialog.nibble-doctor")
@@ -64,7 +64,7 @@ def flip_safe_switch(call, page):
     page.evaluate("() => { app.extensionManager.command.execute('Comfy.ShowSettingsDialog') }")
     page.get_by_role("dialog").get_by_text("Nibble", exact=True).click()
     with page.expect_response("**/nibble/safe"):
-        page.get_by_role("dialog").get_by_role("switch").click()
+        page.get_by_role("dialog").get_by_role("switch").press("Space")  # a warning may lie over it
     page.keyboard.press("Escape")
     page.get_by_role("dialog").wait_for(state="hidden")
     return call("/nibble/health")["safe"]
