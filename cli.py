@@ -20,7 +20,7 @@ COMMANDS = {
     "cache": ["list", "clear"],
     "inspect": ["flux1-dev-Q4_K_S.gguf", "download.safetensors --verify"],
     "bench": ["flux1-dev-Q4_K_S.gguf", "--tokens 4096 --json"],
-    "doctor": ["", "--json --cuda-device 1"],
+    "doctor": ["", "--json --lowvram"],
     "worker": ["--connect HOST:29500 --models ComfyUI/models"],
 }
 INTERRUPTED = 130  # what shells report after Ctrl+C

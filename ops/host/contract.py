@@ -31,8 +31,10 @@ HOST_MODULES = frozenset(
 )
 
 _Class = TypeVar("_Class", bound=type)
+_THE_CHECK = ("attribute_search", "consequences", "contract")  # these modules use nothing of ComfyUI's
 _IMPORTS = ast.Import, ast.ImportFrom
 _NAMES = ast.Name, ast.Attribute
+_LEAVES = frozenset({ast.Name, ast.Constant, ast.Load})
 _VARIADIC = Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD
 
 
@@ -91,7 +93,8 @@ def applies(need: Need) -> bool:
 def needs() -> tuple[Need, ...]:
     found: list[Need] = []
     for path in sorted(Path(__file__).parent.glob("*.py")):
-        found += needs_in(ast.parse(path.read_bytes()), path.stem)
+        if path.stem not in _THE_CHECK:
+            found += needs_in(ast.parse(path.read_bytes()), path.stem)
     return tuple(dict.fromkeys(found))
 
 
@@ -99,7 +102,7 @@ def needs() -> tuple[Need, ...]:
 
 
 def needs_in(tree: ast.Module, module: str = "") -> Iterator[Need]:
-    parts = {statement: list(ast.walk(statement)) for statement in tree.body}
+    parts = {statement: _nodes_in(statement) for statement in tree.body}
     everything = [node for nodes in parts.values() for node in nodes]
     imports = [node for node in everything if isinstance(node, _IMPORTS)]
     imported = dict(binding for node in imports for binding in _bindings(node))
@@ -109,6 +112,20 @@ def needs_in(tree: ast.Module, module: str = "") -> Iterator[Need]:
         place = f"{module}.{statement.name}" if is_named else module  # type: ignore[attr-defined]
         for need in _needs_among(nodes, imported, forwarding):
             yield dataclasses.replace(need, place=place)
+
+
+def _nodes_in(statement: ast.stmt) -> list[ast.AST]:
+    """As `ast.walk`, in half the time: this runs at each start."""
+    found: list[ast.AST] = [statement]
+    for node in found:
+        if type(node) in _LEAVES:
+            continue
+        for child in vars(node).values():
+            if isinstance(child, ast.AST):
+                found.append(child)
+            elif type(child) is list:
+                found += [item for item in child if isinstance(item, ast.AST)]
+    return found
 
 
 def _needs_among(nodes: list[ast.AST], imported: dict[str, str], forwarding: set[str]) -> Iterator[Need]:
