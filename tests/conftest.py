@@ -2,12 +2,16 @@ import gc
 import os
 import runpy
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
 
 if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):  # before torch is imported, or they fight for the cores
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, os.cpu_count() // int(workers))))
+
+STATE = tempfile.TemporaryDirectory()  # so that no test reads or writes the developer's switches and records
+os.environ["NIBBLE_STATE"] = STATE.name
 
 ROOT = Path(__file__).resolve().parents[1]
 # `python -m pytest` puts the root on the path, where our folders would hide other packages.
