@@ -10,7 +10,7 @@ from torch import Tensor
 
 from comfy_nibble import safety
 from comfy_nibble.kernels import portable
-from comfy_nibble.kernels.formats import FORMATS, PLAIN, Packed
+from comfy_nibble.kernels.formats import PLAIN, Packed
 
 MANY_ROWS = 48  # from here on, the number of rows no longer decides whether `linear` multiplies in 8 bits
 _ORDINARY = (Tensor, torch.nn.Parameter)
@@ -64,7 +64,7 @@ def _checked(weight: Packed, device: torch.device) -> Packed:
     return Packed(fmt, blocks.contiguous(), None if scale is None else scale.to(device, torch.float32).reshape(()))
 
 
-def _decode(weight: Packed, dtype: torch.dtype) -> Tensor:
+def eager_decode(weight: Packed, dtype: torch.dtype) -> Tensor:
     out = weight.blocks.new_empty(weight.shape, dtype=dtype if dtype in PLAIN else torch.float32)
     if out.numel():
         backend(out.device).decode_into(_checked(weight, out.device), out)
@@ -84,41 +84,9 @@ def eager_linear(x: Tensor, weight: Packed, bias: Tensor | None, fast: bool, *fa
             bias = bias.to(device, x.dtype).expand(outputs)
         bias = bias.contiguous()
     if x.dtype not in PLAIN or not (outputs and x.numel()):
-        return torch.nn.functional.linear(x, _decode(weight, x.dtype), bias)
+        return torch.nn.functional.linear(x, eager_decode(weight, x.dtype), bias)
     y: Tensor = backend(device).linear(x.contiguous(), weight, bias, fast, *factors)
     return y
-
-
-@torch.library.custom_op("nibble::decode", mutates_args=())
-def _decode_op(name: str, blocks: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:
-    return _decode(Packed(FORMATS[name], blocks, scale), dtype)
-
-
-@_decode_op.register_fake
-def _decoded_like(name: str, blocks: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:
-    return blocks.new_empty(Packed(FORMATS[name], blocks).shape, dtype=dtype)
-
-
-@torch.library.custom_op("nibble::linear", mutates_args=())
-def _linear_op(x: Tensor, name: str, blocks: Tensor, scale: Tensor | None, bias: Tensor | None, fast: bool) -> Tensor:
-    return eager_linear(x, Packed(FORMATS[name], blocks, scale), bias, fast)
-
-
-@_linear_op.register_fake
-def _product_like(x: Tensor, name: str, blocks: Tensor, *_: Any) -> Tensor:
-    return x.new_empty((*x.shape[:-1], blocks.shape[0]))
-
-
-def _keep_weight(ctx: Any, inputs: Any, output: Tensor) -> None:
-    ctx.weight = Packed(FORMATS[inputs[1]], *inputs[2:4])  # not save_for_backward: it refuses inference tensors
-
-
-def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    of_bias = grad.reshape(-1, grad.shape[-1]).sum(0) if ctx.needs_input_grad[4] else None
-    return matmul(grad, ctx.weight), None, None, None, of_bias, None
-
-
-_linear_op.register_autograd(_linear_backward, setup_context=_keep_weight)
 
 
 def is_watched(x: Tensor) -> bool:
@@ -129,15 +97,19 @@ def is_watched(x: Tensor) -> bool:
 def decode(weight: Packed, dtype: torch.dtype) -> Tensor:
     """The weight as a new [rows, columns] tensor."""
     if is_watched(weight.blocks):
-        out: Tensor = _decode_op(weight.format.name, weight.blocks, weight.scale, dtype)
+        from comfy_nibble.kernels import torch_operators
+
+        out: Tensor = torch_operators.decode(weight.format.name, weight.blocks, weight.scale, dtype)
         return out
-    return _decode(weight, dtype)
+    return eager_decode(weight, dtype)
 
 
 def linear(x: Tensor, weight: Packed, bias: Tensor | None = None, fast: bool = False) -> Tensor:
     """x [..., K] @ weight.T + bias, in x's dtype. Differentiable in x and bias, and traceable by torch.compile."""
     if is_watched(x) or (bias is not None and is_watched(bias)):
-        y: Tensor = _linear_op(x, weight.format.name, weight.blocks, weight.scale, bias, fast)
+        from comfy_nibble.kernels import torch_operators
+
+        y: Tensor = torch_operators.linear(x, weight.format.name, weight.blocks, weight.scale, bias, fast)
         return y
     return eager_linear(x, weight, bias, fast)
 

@@ -13,6 +13,7 @@ const LINES = {
   NibbleQuantizeModel: 11,
   NibbleSaveModel: 11,
   NibbleQuantizeFile: 11,
+  NibbleParallel: 3,
   NibbleCalibrate: 4,
   NibbleCompare: 11,
   NibbleInspect: 11,

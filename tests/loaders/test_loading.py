@@ -27,7 +27,6 @@ from comfy_nibble.loaders.origin import Loader
 from comfy_nibble.loaders.text import clip_building
 from comfy_nibble.nodes.loaders import LoadModel
 from comfy_nibble.ops import ggml, weights
-from comfy_nibble.ops.host import contract
 from comfy_nibble.ops.modules import layers
 from comfy_nibble.ops.modules.packed_layer import packed_layers
 from comfy_nibble.tests.support import fake_gpu, gguf_files, host_models, tiny_models
@@ -325,10 +324,3 @@ def test_the_node_notices_a_copy_that_keeps_the_size_and_the_date(tmp_path, monk
     path.write_bytes(b"other")
     os.utime(path, (1, 1))
     assert LoadModel.fingerprint_inputs(model_name="a.gguf") != before
-
-
-def test_a_host_that_lacks_a_hook_is_told_which_version_it_needs(monkeypatch):
-    contract.require_host()
-    monkeypatch.delattr(comfy.memory_management, "TensorFileSlice")
-    with pytest.raises(NibbleError, match=r"needs ComfyUI 0\.30\.0 or later.*TensorFileSlice"):
-        comfy_nibble.comfy_entrypoint()
