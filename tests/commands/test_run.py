@@ -39,6 +39,7 @@ def demo_with(folder, **more_nodes):
     return write(folder / "workflow.json", json.dumps(workflow.read(WORKFLOW) | more_nodes))
 
 
+@pytest.mark.slow
 def test_a_run_has_all_that_comfyui_starts_with(tmp_path):
     base = tmp_path / "my 模型"
     draw.quantize(tmp_path / "elsewhere")
@@ -99,6 +100,7 @@ GONE = {"class_type": "Gone", "inputs": {}}
 SAVE_BLANK = {"class_type": "SaveImage", "inputs": {"images": ["blank", 0], "filename_prefix": "blank"}}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("content", "more_nodes", "message"),
     [

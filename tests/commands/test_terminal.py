@@ -15,6 +15,7 @@ CODES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("code", CODES, ids=CODES.values())
 def test_a_control_character_in_a_name_is_shown_and_not_obeyed(tmp_path, capsys, code):
     source = saved(tmp_path / f"é{code}a.safetensors", toy())

@@ -17,6 +17,7 @@ def run(backend, weight, dtype=torch.float32):
     return out
 
 
+@pytest.mark.slow
 @BACKENDS
 @pytest.mark.parametrize("name", FORMATS)
 def test_any_bytes_decode_as_in_the_reference(name, backend):

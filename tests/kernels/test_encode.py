@@ -57,6 +57,7 @@ def test_every_type_that_a_preset_needs_can_be_made():
     assert set(ENCODABLE) == {*REACH, "F32", "BF16"}
 
 
+@pytest.mark.slow
 @each_block_type
 def test_libggml_reads_what_we_read_and_the_error_is_as_reported(name, route):
     weight = like_trained()
@@ -73,6 +74,7 @@ def test_the_error_is_below_libggmls(name, route):
     assert error(round_trip(weight, name), weight) < 0.985 * error(theirs(weight, name), weight)
 
 
+@pytest.mark.slow
 @each_block_type
 @pytest.mark.parametrize("spread", [0.3, 1.2, 2.5])
 def test_the_weighted_error_is_below_libggmls_with_the_same_importance(name, spread, route):

@@ -13,6 +13,7 @@ from comfy_nibble.tests.support import libggml
 from comfy_nibble.tests.support.feedback_inputs import factors, inputs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compiled", [True, False])
 @pytest.mark.parametrize("name", EFFORTS)
 def test_feedback_halves_the_error_on_new_inputs(name, compiled, monkeypatch):

@@ -14,6 +14,8 @@ from comfy_nibble.kernels.gpu import int8, on_nvrtc, on_triton
 from comfy_nibble.kernels.gpu.programs import Decode, Dot, Rescale, Rotate
 from comfy_nibble.tests.support import gpu_stand_ins
 
+pytestmark = pytest.mark.slow
+
 triton = pytest.importorskip("triton")
 Q4_K = FORMATS["Q4_K"]
 SAMPLE = [

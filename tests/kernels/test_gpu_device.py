@@ -115,6 +115,7 @@ def test_a_drivers_error_is_raised_with_its_text(good):
         driver.load(b"no image", 0, 32, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("rows", "fast"), [(1, False), (40, False), (40, True), (200, True)])
 def test_scratch_stays_within_what_is_reported(install, good, rows, fast):
     install(Right=good)

@@ -77,6 +77,7 @@ def kinds_used(state, monkeypatch):
     return used
 
 
+@pytest.mark.slow
 @every_format
 def test_any_bytes_decode_to_the_references_bits(state, fmt):
     weight = samples.any_bytes(fmt, 9, 768)
@@ -88,6 +89,7 @@ def test_any_bytes_decode_to_the_references_bits(state, fmt):
         assert_same_bits(found, torch.from_numpy(expected))
 
 
+@pytest.mark.slow
 @every_format
 def test_scaled_weights_round_to_16_bits_as_in_torch(state, fmt):
     weight, dtype = samples.any_bytes(fmt, 9, 768, scaled=True), DTYPES[1 + len(fmt.name) % 2]
@@ -100,6 +102,7 @@ def test_plain_numbers_decode_in_any_shape(state, name):
     assert_same_bits(decode(state, weight, torch.float16), portable.decoded(weight, torch.float16))
 
 
+@pytest.mark.slow
 @every_format
 def test_one_row_is_multiplied_without_a_decoded_weight(state, fmt, monkeypatch):
     weight, x, used = samples.weight(fmt, 3, 256), samples.normal(torch.float32, 1, 256), kinds_used(state, monkeypatch)
@@ -107,6 +110,7 @@ def test_one_row_is_multiplied_without_a_decoded_weight(state, fmt, monkeypatch)
     assert used == [Dot]
 
 
+@pytest.mark.slow
 @every_format
 def test_blocks_become_kitchens_rotated_int8(state, fmt):
     from comfy_kitchen.backends.eager.quantization import quantize_int8_convrot_weight
@@ -122,6 +126,7 @@ def test_blocks_become_kitchens_rotated_int8(state, fmt):
     assert ((unrounded[apart > 0].abs() % 1 - 0.5).abs() < 1e-3).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("columns", [3072, 5120, int8.MAX_COLUMNS])
 def test_long_rows_are_rotated_whole(state, columns):
     weight = samples.weight(FORMATS["F8_E4M3"], 2, columns, scaled=True)
@@ -130,6 +135,7 @@ def test_long_rows_are_rotated_whole(state, columns):
     samples.require_close(found.cpu() * scales.cpu(), samples.rotated(portable.decoded(weight)), 0.501 / 127)
 
 
+@pytest.mark.slow
 @every_dtype
 @pytest.mark.parametrize(
     ("name", "shape", "outputs", "route"),
@@ -157,6 +163,7 @@ def hard_rows(dtype):
     return x.to(dtype)
 
 
+@pytest.mark.slow
 @every_dtype
 def test_int8_is_close_on_zero_huge_and_outlying_rows(state, monkeypatch, dtype):
     monkeypatch.setattr(int8, "SLAB_BYTES", 4096)  # two parts, of 18 and 17 rows
@@ -199,6 +206,7 @@ def test_kitchens_matmul_takes_our_weight_and_survives_float16(state, monkeypatc
     assert 0.005 < row_error(linear(state, x, weight, fast=True), x, weight) < 0.04
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("rows", "fast"), [(2, False), (9, False), (32, True)])
 def test_operands_at_odd_addresses_give_the_same_bits(state, rows, fast):
     def shifted(tensor):

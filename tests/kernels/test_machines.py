@@ -11,6 +11,7 @@ from comfy_nibble.kernels.encode.search import EFFORTS
 from comfy_nibble.kernels.formats import FORMATS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("triple", "cpu"), [("arm64-apple-darwin", "apple-m1"), ("aarch64-linux-gnu", "generic")])
 def test_every_kernel_compiles_for_arm(triple, cpu):
     command = [
@@ -63,6 +64,7 @@ assert not launch()
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="fills the disk with a limit that Windows lacks")
 def test_a_damaged_numba_cache_or_a_full_disk_under_it_stops_nothing(tmp_path):
     environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path), "NUMBA_NUM_THREADS": "2"}

@@ -26,6 +26,7 @@ def check(found, x, dense, bias=None, fast=False, roundings=1):
     assert (found - expected).abs().max() <= 8 * limit * expected.square().mean().sqrt()  # no stray element
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FORMATS)
 def test_every_format_on_every_route(name):
     weight, dense = tame_weight(name, 70, 1280)
@@ -123,6 +124,7 @@ def test_a_low_rank_branch_adds_to_a_slice(tokens, rank, dtype):
     assert torch.equal(y[..., 80:].double(), expected[..., 80:])
 
 
+@pytest.mark.slow
 @FAST
 @pytest.mark.parametrize("dtype", PLAIN, ids=str)
 def test_a_weight_with_a_low_rank_term(dtype, fast):
@@ -135,6 +137,7 @@ def test_a_weight_with_a_low_rank_term(dtype, fast):
                 check(found, x, dense + up.double() @ down.double(), bias, fast, roundings=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name, fmt in FORMATS.items() if low_rank.can_fold(fmt)])
 def test_folding_rounds_no_faint_term_away(name, monkeypatch):
     (weight, dense), x = tame_weight(name, 256, 256), noise(4000, 256, dtype=torch.bfloat16)
@@ -191,6 +194,7 @@ OLDER_CPUS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cpu", OLDER_CPUS)
 def test_older_cpus(cpu):
     from comfy_nibble.kernels.cpu import target
@@ -207,6 +211,7 @@ def test_older_cpus(cpu):
     assert result.returncode == 0, result.stdout + result.stderr
 
 
+@pytest.mark.slow
 def test_numba_switched_off():
     command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "every_format and Q4_K"]
     environment = os.environ | {"NUMBA_DISABLE_JIT": "1"}

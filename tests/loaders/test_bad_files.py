@@ -139,6 +139,7 @@ def error_of(call, nodes):
     return None if event == "execution_success" else details["exception_message"]
 
 
+@pytest.mark.slow
 def test_the_server_refuses_each_bad_file_and_goes_on(call, folder, good):
     for kind in bad_files.BAD:
         path = bad_files.write(kind, good, folder)
@@ -147,6 +148,7 @@ def test_the_server_refuses_each_bad_file_and_goes_on(call, folder, good):
     assert queue(call, good.write(folder / "good.gguf").name) is None
 
 
+@pytest.mark.slow
 def test_the_server_refuses_bad_text_encoders_and_goes_on(call, base, good):
     def encode(path):
         nodes = {

@@ -99,6 +99,7 @@ def with_lora(model, clip, vae):
     return *comfy.sd.load_lora_for_models(model, clip, LORA, 1, 1), vae
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("mode", "suffix"), [*((mode, "gguf") for mode in MODES), ("cpu", "safetensors")])
 def test_a_checkpoint_runs_with_and_without_a_lora(tmp_path, mode, suffix):
     twin = by_comfyui(write(path := tmp_path / f"all.{suffix}", pipeline()))
@@ -112,6 +113,7 @@ def test_a_checkpoint_runs_with_and_without_a_lora(tmp_path, mode, suffix):
     assert packed_layers(parts[1].patcher.model)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_is_saved_and_copied(tmp_path):
     write(tmp_path / "all.gguf", pipeline())
     model, clip, vae = with_lora(*load_checkpoint(tmp_path / "all.gguf", "exact"))
@@ -137,6 +139,7 @@ def test_the_checkpoint_node_quantizes_on_load(models):
         assert_same(found, expected, 0.03)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("preset", "tolerance"), [("Q8_0", 0.05), ("fp8_e4m3", 0.15)])
 def test_a_checkpoints_large_text_encoder_is_quantized_on_load(models, small_t5, preset, tolerance):
     """Even if the model has nothing to gain. CLIP is small, and stays as it is."""
@@ -153,6 +156,7 @@ def test_a_checkpoints_large_text_encoder_is_quantized_on_load(models, small_t5,
     assert_same(found, expected, tolerance)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("config", ["t5_config_xxl", "t5_pile_config_xl", None])
 def test_stock_comfyui_runs_a_native_text_encoder(tmp_path, small_t5, config):
     """It applies the scales in T5-XXL, and would ignore them in Pile-T5 and CLIP."""
@@ -196,6 +200,7 @@ def test_a_saved_model_keeps_the_flags_of_its_file(tmp_path):
     assert flags.items() <= shapes.items()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lost", ["x_block.mlp.fc2.weight", "layers.3.mlp.fc1.weight", "taesd_decoder.3.conv.0.weight"])
 def test_a_checkpoint_with_a_missing_tensor_is_refused(tmp_path, lost):
     write(tmp_path / "part.gguf", without(pipeline(), lost))

@@ -23,6 +23,7 @@ def every_matrix_and_kernel():
     return choose
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", tiny_models.SMALL)
 @torch.inference_mode()
 def test_blocks_from_libggml_sample_as_their_decoded_weights_do(family, tmp_path):

@@ -123,6 +123,7 @@ def test_an_fp8_option_leaves_the_weights_as_they_are(flux, monkeypatch):
     assert_same(sample(model), sample(load_model(flux.path, "exact")), 0.02)  # ComfyUI rounds its own norms
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["cpu", "lowvram", "streamed"])
 @pytest.mark.parametrize(
     ("kind", "matmul"),

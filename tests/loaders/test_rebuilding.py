@@ -162,6 +162,7 @@ def test_a_models_own_kind_of_convolution_is_left_alone():
     assert not replacement_layers.can_replace(Conv1d(32, 32, 1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("load", [comfy.sd.load_diffusion_model, load_model], ids=["comfyui", "ours"])
 def test_ace_steps_convolutions_and_table_get_other_weights(load, tmp_path, monkeypatch):
     all_families.shrink_detection(monkeypatch, "ACEStep")

@@ -31,6 +31,8 @@ from comfy_nibble.tests.support.small_pipeline import T5, clip_weights, filled, 
 from comfy_nibble.tests.support.text_families import FAMILIES
 from comfy_nibble.tests.support.text_models import hidden, load, options, path, reference, transformer
 
+pytestmark = pytest.mark.slow
+
 as_in_a_node, small_towers, small_clip = host_models.as_in_a_node, text_models.small_towers, small_clip
 PROMPT = "a (red:1.2) cube"
 # Layers whose rows or columns are stored in another order, and tied tables, one of them short.

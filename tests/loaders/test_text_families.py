@@ -16,6 +16,8 @@ from comfy_nibble.tests.support.host_models import assert_differ, assert_same, n
 from comfy_nibble.tests.support.text_families import FAMILIES, IDS, WITH_TOWERS
 from comfy_nibble.tests.support.text_models import hidden, load, path, reference, transformer
 
+pytestmark = pytest.mark.slow
+
 as_in_a_node, small_towers = host_models.as_in_a_node, text_models.small_towers
 TOLERANCE = 3e-4  # 48 random layers magnify float32's rounding
 # transformers' names for the towers, and ComfyUI's.

@@ -18,7 +18,7 @@ from comfy_nibble.tests.support import browser, old_workflows, server, small_pip
 from comfy_nibble.tests.support.command_line import recognise
 from comfy_nibble.tests.support.workflows import demo, node, touch
 
-pytestmark = pytest.mark.skipif(not browser.CHROMIUM, reason="chromium is not on PATH")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not browser.CHROMIUM, reason="chromium is not on PATH")]
 expect.set_options(timeout=60_000)
 
 TINY, DENSE = "demo/tiny-flux-Q4_0.gguf", "demo/tiny-flux-F16.safetensors"

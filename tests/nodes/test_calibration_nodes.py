@@ -52,6 +52,7 @@ def error_of(model, reference):
     return sum(comparison.compare(reference, model, run, lambda *_: None).error ** 2 for run in runs) ** 0.5
 
 
+@pytest.mark.slow
 def test_the_demo_model_beats_libggml_from_node_to_file_to_loader(models):
     """The calibration is taken on a quantized copy, as on a small GPU."""
     dense, calibration = load_model(WEIGHTS, "exact"), None
@@ -77,6 +78,7 @@ def test_the_demo_model_beats_libggml_from_node_to_file_to_loader(models):
     assert error_of(in_memory, load_dense(values_in(fixed))) < 1e-4  # the same blocks, as gguf-py reads them
 
 
+@pytest.mark.slow
 def test_auto_knows_that_a_calibrated_model_has_less_error_than_its_types_suggest(monkeypatch):
     def is_fast(model):
         again = model.cached_patcher_init[0](*model.cached_patcher_init[1])
@@ -116,6 +118,7 @@ def test_a_quantized_patched_model_records_what_its_dense_twin_does(flux, mode, 
             assert_same(found.layers[name].sums[leaf], total, 1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", tiny_models.SMALL)
 def test_each_family_calibrates_and_its_file_accepts_the_result(family, models, monkeypatch):
     monkeypatch.setattr(probes, "groups", lambda model, groups=probes.groups: [sum(groups(model), [])])
@@ -186,6 +189,7 @@ def test_a_plot_draws_each_line_and_passes_over_what_it_cannot_show(log_y):
     assert colours & set(line_chart.COLOURS) == set(line_chart.COLOURS[:2])
 
 
+@pytest.mark.slow
 def test_the_nodes_run_in_the_server(call, base):
     (folder := base / "models" / "diffusion_models").mkdir(parents=True, exist_ok=True)
     shutil.copy(WEIGHTS, folder / "to-calibrate.safetensors")

@@ -13,6 +13,8 @@ from comfy_nibble.tests.support import gguf_files, host_models, small_pipeline, 
 from comfy_nibble.tests.support.server import outputs
 from comfy_nibble.tests.support.workflows import node, touch
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = PACK / "example_workflows" / "api"
 FOLDERS = {"model_name": "diffusion_models", "name1": "text_encoders", "name2": "text_encoders", "vae_name": "vae"}
 FOLDERS["lora_name"] = "loras"

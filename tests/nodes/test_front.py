@@ -21,6 +21,8 @@ from comfy_nibble.tests.support.server import FOLDER, outputs
 from comfy_nibble.tests.support.workflows import node, touch
 from comfy_nibble.units import as_size
 
+pytestmark = pytest.mark.slow
+
 TINY, DENSE = "demo/tiny-flux-Q4_0.gguf", "demo/tiny-flux-F16.safetensors"
 IDS = [kind.define_schema().node_id for kind in NODES]
 

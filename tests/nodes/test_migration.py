@@ -11,6 +11,8 @@ from comfy_nibble.tests.support.command_line import recognise
 from comfy_nibble.tests.support.server import finished, outputs
 from comfy_nibble.tests.support.workflows import demo, node, touch
 
+pytestmark = pytest.mark.slow
+
 TINY = "demo/tiny-flux-Q4_0.gguf"
 ADVANCED = {"dequant_dtype": "target", "patch_dtype": "default", "patch_on_device": False}
 FILES = ["t5.gguf", "l.safetensors", "g.safetensors", "llama.gguf"]

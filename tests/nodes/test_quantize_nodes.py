@@ -73,6 +73,7 @@ def test_the_loader_quantizes_once(base, flux, preset):
     assert_differ(sample(LoadModel.execute(flux.name, "none")[0]), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loader", LOADERS)
 @pytest.mark.parametrize("preset", ["Q4_0", "int8", "nvfp4"])
 def test_a_live_model_becomes_what_its_file_would_and_keeps_its_lora_exact(flux, loader, preset):
@@ -86,6 +87,7 @@ def test_a_live_model_becomes_what_its_file_would_and_keeps_its_lora_exact(flux,
     assert_same(sample(model), before)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["cpu", "lowvram", "streamed"])
 def test_a_merge_is_baked_in(base, flux, mode):
     mixed = {name: 0.7 * weight + 0.3 * flux_weights(1)[name] for name, weight in flux_weights().items()}
@@ -100,6 +102,7 @@ def test_a_merge_is_baked_in(base, flux, mode):
         assert_same(sample(model), expected, 1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("preset", ["Q4_0", "fp8_e4m3"])
 @pytest.mark.parametrize(
     ("loader", "mode"), [("quantize input", "cpu"), ("ours", "cpu"), ("ours", "streamed"), ("comfyui", "cpu")]

@@ -8,6 +8,8 @@ from comfy_nibble.demo import WORKFLOW, draw, model
 from comfy_nibble.tests.support.command_line import recognise
 from comfy_nibble.tests.support.server import finished
 
+pytestmark = pytest.mark.slow
+
 
 def run(call, name, subject="rocket"):
     workflow = json.loads(WORKFLOW.read_bytes())

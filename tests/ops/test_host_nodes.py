@@ -95,6 +95,7 @@ def test_the_compute_dtype_can_be_set(flux, mode):
     assert_same(found, full, 1.5 * tiny_models.relative_error(expected, full))
 
 
+@pytest.mark.slow
 def test_a_patched_linear_compiles_without_a_graph_break(flux, other):
     for path in (flux.path, other[0]):
         model = patched(load_model(path, "exact"), *WITH_BIAS, SLICES, *BESIDE["LoKr"])
@@ -203,6 +204,7 @@ def test_code_that_casts_a_weight_itself_sees_the_lora(flux, mode):
         comfy.ops.uncast_bias_weight(layer, weight, bias, token)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", SOME_MODES)
 @pytest.mark.parametrize("source", ["dense", "native", "ours"])
 def test_a_live_model_gets_other_weights_and_keeps_its_patches(flux, other, mode, source):

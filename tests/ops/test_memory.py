@@ -149,6 +149,7 @@ def test_factors_that_dynamic_vram_cannot_evict_keep_to_a_share_of_the_device(fl
             assert_same(layer(x), expected[1])  # a caller that does not load the model first still gets the LoRA
 
 
+@pytest.mark.slow
 def test_on_a_device_that_refuses_tensors_from_elsewhere():
     """In a process of its own, since torch keeps such a device for good."""
     command = [sys.executable, "-m", "pytest", "-q", Path(__file__).parents[1] / "support" / "on_other_device.py"]
@@ -234,6 +235,7 @@ def interrupted(model):
             sample(model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["lowvram", "streamed"])
 def test_fifty_rounds_leave_nothing_behind(tmp_path, mode):
     path, process = tmp_path / "flux.gguf", psutil.Process()

@@ -52,6 +52,7 @@ def test_every_patch_changes_the_reference(twins):
             assert_differ(value, plain)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", fake_gpu.MODES)
 def test_patches_equal_those_of_the_dense_model(twins, mode):
     with fake_gpu.MODES[mode](twins.path.stat().st_size) as gpu:

@@ -65,6 +65,8 @@ from comfy_nibble.tests.support.host_models import as_in_a_node, assert_differ, 
 from comfy_nibble.tests.support.ranks import in_a_block
 from comfy_nibble.tests.support.server import wait_for
 
+pytestmark = pytest.mark.slow
+
 TWO, THREE = "cpu,cpu", "cpu,cpu,cpu"
 SIZES = {
     "flux": {"hidden": 512, "depth": 1, "single": 1, "context": 64, "pooled": 32},

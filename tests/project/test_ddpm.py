@@ -1,10 +1,13 @@
 import itertools
 
+import pytest
 import torch
 
 from comfy_nibble.loaders.files import open_model_file
 from comfy_nibble.ops import ggml
 from comfy_nibble.tests.support import ddpm, gguf_files
+
+pytestmark = pytest.mark.slow
 
 
 @torch.inference_mode()

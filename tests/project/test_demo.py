@@ -23,6 +23,7 @@ def picture(patcher, subject, seed=0, steps=12):
     return model.to_image(samples)[0].permute(2, 0, 1)
 
 
+@pytest.mark.slow
 @torch.inference_mode()
 def test_nibble_run_draws_the_rocket_from_the_quantized_file(tmp_path):
     path = draw.quantize(tmp_path / "models" / "diffusion_models")
@@ -49,6 +50,7 @@ def unquantized():
         return picture(tiny_models.load_dense(load_file(WEIGHTS)), "cat", steps=6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("preset", presets.presets())
 @torch.inference_mode()
 def test_every_preset_draws_nearly_the_same_picture(tmp_path, unquantized, preset):

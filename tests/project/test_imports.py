@@ -32,6 +32,7 @@ def test_the_kernels_do_not_know_comfyui():
     assert not [(path, module) for path, module in imports("kernels") if module.split(".")[0] in COMFYUI]
 
 
+@pytest.mark.slow
 def test_the_documented_python_api_runs_without_comfyui(tmp_path):
     example = (
         (ROOT / "docs" / "reference" / "python.md").read_text(encoding="utf-8").split("```")[1].removeprefix("python")

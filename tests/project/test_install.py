@@ -16,6 +16,8 @@ from comfy_nibble.commands.comfyui import PACK
 from comfy_nibble.demo import WORKFLOW, draw
 from comfy_nibble.tests.support.command_line import recognise
 
+pytestmark = pytest.mark.slow
+
 NOT_SHIPPED = {"benchmarks", "demo", "scripts", "tests"}
 PROTECTED = "torch", "comfy_kitchen"
 

@@ -33,6 +33,7 @@ def test_a_recipe_from_windows_gives_the_same_file(tmp_path):
     assert clean == windows == powershell == ansi != none
 
 
+@pytest.mark.slow
 def test_a_workflow_from_windows_with_an_old_loader_runs_headless(tmp_path):
     draw.quantize(tmp_path / "models" / "unet" / unicodedata.normalize("NFD", "Café"))
     workflow = demo(model=node("UnetLoaderGGUF", unet_name="café\\TINY-flux-Q4_0.gguf"))

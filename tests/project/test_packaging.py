@@ -58,6 +58,7 @@ asyncio.run(load())
 """
 
 
+@pytest.mark.slow
 def test_loading_the_pack_imports_no_compiler(tmp_path):
     imported = {name.split(".")[0] for name in python(LOAD_AS_COMFYUI_DOES, PACK, cwd=tmp_path)}
     assert "comfy_nibble" in imported

@@ -164,6 +164,7 @@ def test_the_command_finds_the_cache_that_the_model_paths_name(tmp_path, paths):
     assert "Traceback" not in done.stderr
 
 
+@pytest.mark.slow
 def test_the_server_makes_a_deleted_output_again_and_leaves_a_present_one(call, base):
     saved(base / "models" / "diffusion_models" / "deleted.safetensors", toy())
     workflow = {"1": node("NibbleQuantizeFile", source="diffusion_models/deleted.safetensors", preset="Q8_0")}

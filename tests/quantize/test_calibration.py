@@ -152,6 +152,7 @@ def imatrices(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_both_of_llama_cpps_formats_are_read_and_fit_either_spelling(imatrices, tmp_path):
     new, old = (files.load(imatrices / name) for name in ("i.gguf", "i.dat"))
     assert len(new.layers) == 30 * 7

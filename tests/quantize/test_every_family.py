@@ -42,6 +42,7 @@ def test_each_of_comfyuis_classes_is_listed():
     assert listed == installed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name, family in FAMILIES.items() if family.is_transformer])
 def test_q4_k_m_takes_at_most_6_6_bits_a_weight_at_the_published_size(name):
     source = all_families.source_of_shapes(name)
@@ -60,6 +61,7 @@ def written(source, preset, folder):
     return target
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", WRITTEN)
 def test_each_file_that_we_write_loads_and_matches_its_source(name, tmp_path, monkeypatch):
     all_families.shrink_detection(monkeypatch, name)

@@ -25,6 +25,7 @@ def decoded_by_gguf_py(weight):
     return torch.from_numpy(values).view(weight.shape)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loader", LOADERS)
 def test_pointwise_convolutions_and_tables_are_quantized_as_in_a_file(tmp_path, monkeypatch, loader):
     all_families.shrink_detection(monkeypatch, "ACEStep")

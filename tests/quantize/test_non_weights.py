@@ -69,6 +69,7 @@ def assert_kept(path):
         assert (read[name].dtype, read[name].shape) == (tensor.dtype, tensor.shape), name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("preset", ["Q8_0", "int8"])
 @pytest.mark.parametrize("writer", WRITERS)
 def test_each_writer_keeps_them_and_the_model_reads_its_json(source, writer, preset, monkeypatch):

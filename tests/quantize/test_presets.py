@@ -90,6 +90,7 @@ def test_odd_rows_and_pointwise_convolutions_are_folded_into_blocks(tmp_path, sh
     assert "only ComfyUI's loaders read" in str(report)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(1024, 360), (512, 512, 1)])
 def test_a_size_target_is_met_with_folded_tensors(tmp_path, shape):
     tensors = {f"blocks.{number}.fc.weight": noise(*shape, seed=number) for number in range(4)}

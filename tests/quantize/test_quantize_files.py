@@ -446,6 +446,7 @@ def test_diffusers_loads_our_gguf(tmp_path):
     assert relative_error(found, run(twin)) < 0.003  # diffusers decodes in float16
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["flux2", "wan", "sd3", "ltxv", "hunyuan_video", "sd15"])
 def test_stock_comfyui_samples_native_files_and_our_loader_ggufs(tmp_path, family):
     weights = tiny_models.state_dict(family, dtype=torch.float16)

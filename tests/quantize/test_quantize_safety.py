@@ -58,6 +58,7 @@ cli.main(sys.argv[1:])
 """
 
 
+@pytest.mark.slow
 def test_a_kill_at_any_stage_leaves_the_source_and_the_old_output(tmp_path, source):
     (target := tmp_path / "out.gguf").write_bytes(b"the old output")
     before = contents(tmp_path)
@@ -235,6 +236,7 @@ DAMAGE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_entry_is_rebuilt(source, root, damage):
     entry = root / cache_folder.LAYOUT / cache.quantized(source, "Q8_0", root).name
@@ -292,6 +294,7 @@ print(entry, flush=True), input()
 """
 
 
+@pytest.mark.slow
 def test_two_processes_make_an_entry_once_and_keep_it_for_each_other(tmp_path, source, root, monkeypatch, capsys):
     monkeypatch.setattr(convert, "write", pytest.fail)
     waits = []

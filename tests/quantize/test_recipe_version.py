@@ -117,6 +117,7 @@ def source(tmp_path):
     return saved(tmp_path / "model.safetensors", model())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("back_end", ["compiled", "torch"])
 def test_the_bytes_change_only_with_the_recipe_version(tmp_path, source, back_end, monkeypatch):
     if back_end == "torch":

@@ -42,6 +42,7 @@ def test_at_the_size_of_flux_every_target_is_within_reach_and_better_than_the_la
     assert (frontier.errors[1:] < frontier.errors[:-1]).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", [2_700_000, 3_141_592, 3_900_000, 4_600_000])
 def test_a_file_is_within_one_percent_and_never_over(tmp_path, target):
     assert cli.main(["quantize", str(WEIGHTS), "--to", "Q4_K_M", "--size", str(target), "-o", str(tmp_path)]) == 0
