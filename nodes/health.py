@@ -1,6 +1,7 @@
 """The page's routes to the doctor and to safe mode."""
 
 import asyncio
+import logging
 import subprocess
 import sys
 from pathlib import Path
@@ -54,4 +55,6 @@ def _doctors_report() -> str:
     flags = [flag for flag in _PASSED_ON if flag in sys.argv]
     command = [sys.executable, str(_PACK), "doctor", f"--comfyui={comfyui}", *flags]
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, encoding="utf-8", errors="replace")
-    return done.stdout or f"The doctor could not run:\n{done.stderr}"
+    if not done.stdout:  # its traceback has private paths, and this text is for pasting into a report
+        logging.error("Nibble: the doctor could not run:\n%s", done.stderr)
+    return done.stdout or "The doctor could not run. ComfyUI's log says why."

@@ -8,7 +8,13 @@ from collections.abc import Mapping
 from pathlib import Path
 
 # A path's folders, from its root. They may have spaces, so it takes too much of a line rather than too little.
-_FOLDERS = re.compile(r"""(?<![\w>.:/\\])(?:[A-Za-z]:[\\/]|\\\\|/(?=\S))(?:[^\n":<>]*[\\/])?""")
+_ROOT = r"""
+    (?: (?<![A-Za-z]) | (?<=-[IL]) ) [A-Za-z]:[\\/]  # a drive, also after -I, but not "https:/"
+    | (?<![\w>.:/\\]) (?: \\\\(?!\?) | /(?=\S) )
+    | (?<=-[IL]) /
+    | (?<=file://) /(?![A-Za-z]:)
+"""
+_FOLDERS = re.compile(rf"""(?:{_ROOT})(?:[^\n":<>]*[\\/])?""", re.VERBOSE)
 # Names that say nothing about a person, and are words that a report needs.
 _COMMON_NAMES = {"root", "user", "admin", "comfy", "comfyui", "nibble", "localhost", "linux", "torch", "python", "cuda"}
 

@@ -74,7 +74,8 @@ def _holding(note: Path) -> Iterator[None]:
                 lock.unlink()
 
 
-def _has_crashed(record: Path) -> bool:
+def has_crashed(identity: str) -> bool:
+    record = _record_of(identity)
     with suppress(OSError):
         for note in list(record.parent.glob(f"{record.stem}.*.running")):
             with suppress(*_UNUSABLE), _holding(note):
@@ -84,8 +85,8 @@ def _has_crashed(record: Path) -> bool:
 
 
 def require_no_crash(identity: str) -> None:
-    record = _record_of(identity)
-    if _has_crashed(record):
+    if has_crashed(identity):
+        record = _record_of(identity)
         raise CrashedBeforeError(f"an earlier process went down while it ran. To try it again, delete {record}")
 
 

@@ -82,12 +82,13 @@ class Gpu:
                 tables = torch.frombuffer(bytearray(code.tables), dtype=torch.uint8).to(self.device)
 
         source = code.text()
-        with self.first_run(title, compiler, source):
+        with self._compiling(title, compiler, source):
             launch = build(code, self.device)
 
-            def launch_with_tables(programs: int, *arguments: int) -> None:
-                launch(programs, 0 if tables is None else tables.data_ptr(), *arguments)
+        def launch_with_tables(programs: int, *arguments: int) -> None:
+            launch(programs, 0 if tables is None else tables.data_ptr(), *arguments)
 
+        with self.first_run(title, compiler, source):
             kernel.check(partial(kernel.run, launch_with_tables), self.device)
         return partial(kernel.run, self._watched_as_it_grows(launch_with_tables, title, compiler, source))
 
@@ -115,6 +116,13 @@ class Gpu:
         crashes.require_no_crash(self._identity(title, name, source))
         return self._watching(title, name, source)
 
+    def _compiling(self, title: str, name: str, source: str) -> AbstractContextManager[None]:
+        """Compiling takes seconds, in which a user may close the window. So only a second death there counts."""
+        crashes.require_no_crash(self._identity(title, name, source))
+        first_try = f"the first compile of {source}"
+        has_died_once = crashes.has_crashed(self._identity(title, name, first_try))
+        return self._watching(title, name, source if has_died_once else first_try)
+
     @contextmanager
     def _watching(self, title: str, name: str, source: str) -> Iterator[None]:
         with crashes.watching(f"{name} for {title} on {self.identity}", self._identity(title, name, source)):
@@ -123,10 +131,12 @@ class Gpu:
             except Exception as error:
                 if not faults.is_fatal(error, self.device):
                     raise
-                raise crashes.DeviceLostError(
+                message = (
                     f"{name} crashed {self.device} in {title}. Restart ComfyUI, and Nibble will take another route. "
                     f"The device said: {faults.in_one_line(error)}"
-                ) from error
+                )
+                log.error(message)  # ComfyUI's clean-up fails on a dead device, and its error may hide ours
+                raise crashes.DeviceLostError(message) from error
 
     def prove(self, key: Hashable, title: str, candidates: Mapping[str, Callable[[], Proved | None]]) -> Proved | None:
         """Remembers under `key` what the first candidate returns that does not raise."""

@@ -5,6 +5,7 @@ The contract sees names and signatures. This sees a change of meaning under them
 
 import functools
 import logging
+import re
 import tempfile
 import threading
 from collections.abc import Callable
@@ -24,6 +25,8 @@ from comfy_nibble.safety import Feature
 
 # What to do without, in the order in which it is tried.
 _RETREATS = ((Feature.PREFETCH,), (Feature.BRANCHES,), (Feature.PREFETCH, Feature.BRANCHES))
+# DynamicVRAM raises plain RuntimeErrors when it cannot get memory, such as "VRAM grow failed".
+_NO_ROOM_IN_DYNAMIC_VRAM = re.compile(r"(VRAM|VBAR|HostBuffer).*(failed|OOM)|out of memory", re.IGNORECASE)
 
 
 class NoVerdictError(Exception):
@@ -107,8 +110,10 @@ def _diagnose(fault: Callable[[], str | None]) -> dict[Feature, str]:
         if Feature.PREFETCH in retreat and not storages.streams_from_files():
             continue
         with safety.paused(*retreat):
-            if fault() is None:
-                return dict.fromkeys(retreat, f"on this ComfyUI, {first}")
+            is_cured = fault() is None
+        if is_cured:
+            is_to_blame = fault() is not None  # or the fault was a passing one
+            return dict.fromkeys(retreat, f"on this ComfyUI, {first}") if is_to_blame else {}
     meanwhile = " Until then, try ComfyUI's --disable-dynamic-vram." if storages.streams_from_files() else ""
     raise NibbleError(
         f"Nibble will not load models on this ComfyUI, where they would come out wrong: {first}. "
@@ -121,12 +126,17 @@ def _outputs(model: SmallModel, patcher: ModelPatcher) -> dict[str, Tensor]:
     return {"with a LoRA": model.output(model.with_lora(patcher)), "without a LoRA": model.output(patcher)}
 
 
+def _is_lack_of_room(error: Exception) -> bool:
+    is_in_dynamic_vram = bool(_NO_ROOM_IN_DYNAMIC_VRAM.search(str(error)))
+    return comfy.model_management.is_oom(error) or isinstance(error, MemoryError | OSError) or is_in_dynamic_vram
+
+
 def _fault(model: SmallModel, expected: dict[str, Tensor]) -> str | None:
     try:
         found = _outputs(model, model.packed())
     except Exception as error:
-        if comfy.model_management.is_oom(error):
-            raise NoVerdictError("the device's memory is full") from error
+        if _is_lack_of_room(error):
+            raise NoVerdictError(f"there is not enough memory or disk ({error})") from error
         return f"a test model fails with {type(error).__name__}: {str(error).rstrip('.')}"
     for case, output in found.items():
         distance = relative_error(output, expected[case])

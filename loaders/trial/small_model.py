@@ -98,9 +98,10 @@ class SmallModel:
         return lora
 
     def dense(self) -> ModelPatcher:
-        """By ComfyUI's own loader."""
+        """By ComfyUI's own loader, whose layers keep their tensors' dtype while DynamicVRAM is on."""
+        tensors = {name: values.to(self.dtype) for name, values in self.values.items()}
         patcher: ModelPatcher = comfy.sd.load_diffusion_model_state_dict(
-            dict(self.values), model_options={"dtype": self.dtype}, disable_dynamic=True
+            tensors, model_options={"dtype": self.dtype}, disable_dynamic=True
         )
         return patcher
 

@@ -102,3 +102,21 @@ def test_a_report_has_no_folders_or_names(text, expected, monkeypatch):
     monkeypatch.setattr(getpass, "getuser", lambda: "jdoe")
     monkeypatch.setattr(platform, "node", lambda: "jo-laptop")
     assert privacy.without_private_parts(text, {"ComfyUI": Path("/srv/Jo Doe/ComfyUI")}) == expected
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        r"cl -IC:\Users\JOSMIT~1\Acme\include",
+        r"['-LD:\\Acme client\\py\\libs']",
+        "cc -I/home/jo/Acme/include",
+        r"\\?\C:\Users\JOSMIT~1\Acme\x.dll",
+        "file:///C:/Users/Jo Smith/Acme/x.dll",
+        "file:///home/jo/Acme/x.so",
+        r"error:C:\Acme\x.dll",
+    ],
+)
+def test_a_path_loses_its_folders_wherever_a_compiler_or_windows_puts_it(text):
+    cleaned = privacy.without_private_parts(f"{text}\nsee https://example.org/a/b", {})
+    assert "Acme" not in cleaned
+    assert cleaned.endswith("see https://example.org/a/b")

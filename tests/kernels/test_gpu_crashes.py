@@ -106,7 +106,7 @@ def test_an_illegal_address_stops_the_run_and_after_the_restart_the_next_route_r
     bad = raising(good, ILLEGAL_ADDRESS)
     with pytest.raises(crashes.DeviceLostError, match="First crashed cpu in Decode.*Restart ComfyUI"):
         restarted(First=bad, Second=good).kernel(*KERNEL)
-    assert not caplog.messages
+    assert "Restart ComfyUI" in caplog.text
     assert restarted(First=bad, Second=good).kernel(*KERNEL)
     assert "went down" in caplog.text
 
@@ -123,6 +123,18 @@ def test_an_illegal_address_stops_the_run_and_after_the_restart_the_next_route_r
     assert is_tried(restarted(First=bad))
     monkeypatch.setattr(devices, "_versions", lambda: "a newer torch")
     assert is_tried(restarted(First=bad))
+
+
+def test_one_death_while_compiling_is_forgiven_and_a_second_is_not(good, state_folder):
+    def closed_window(code, device):
+        (note,) = (state_folder / "crashes").glob("*.running")
+        note.with_suffix(".left.running").touch()  # what a process leaves that dies here
+        raise KeyboardInterrupt
+
+    for is_still_tried in (True, False):
+        with pytest.raises(KeyboardInterrupt):
+            restarted(Only=(good[0], closed_window)).kernel(*KERNEL)
+        assert (restarted(Only=good).kernel(*KERNEL) is not None) == is_still_tried
 
 
 def test_a_fault_that_needs_a_real_size_is_remembered_and_known_sizes_are_not_waited_for(good, monkeypatch):

@@ -12,7 +12,7 @@ import torch
 
 from comfy_nibble import safety
 from comfy_nibble.errors import NibbleError
-from comfy_nibble.loaders.trial import first_load, known_hosts
+from comfy_nibble.loaders.trial import first_load, known_hosts, small_model
 from comfy_nibble.loaders.trial.small_model import SmallModel, relative_error
 from comfy_nibble.ops.modules import layers
 from comfy_nibble.safety import Feature
@@ -83,6 +83,34 @@ def test_the_trial_leaves_the_users_models_and_seed_alone(model, trials, mode):
         before = comfy.model_management.loaded_models(), users.loaded_size(), torch.get_rng_state().tolist()
         assert first_load.check() == {}
         assert (comfy.model_management.loaded_models(), users.loaded_size(), torch.get_rng_state().tolist()) == before
+
+
+@pytest.mark.parametrize("mode", ["resident", "dynamic"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_trial_passes_in_a_cards_own_dtype(trials, monkeypatch, mode, dtype):
+    monkeypatch.setattr(small_model, "_usual_dtype", lambda device: dtype)
+    with fake_gpu.MODES[mode](0):
+        assert first_load.check() == {}
+
+
+@pytest.mark.parametrize("error", [RuntimeError("VRAM grow failed: 4096 bytes"), MemoryError("VBAR OOM")], ids=repr)
+def test_a_lack_of_memory_is_no_verdict(trials, monkeypatch, error):
+    monkeypatch.setattr(layers.Linear, "forward", mock.Mock(side_effect=error))
+    with pytest.raises(first_load.NoVerdictError):
+        first_load.check()
+
+
+def test_a_passing_fault_switches_nothing_off(trials, monkeypatch):
+    own, faults = layers.Linear.forward, [RuntimeError("a mishap")]
+
+    def forward(self, x):
+        if faults:
+            raise faults.pop()
+        return own(self, x)
+
+    monkeypatch.setattr(layers.Linear, "forward", forward)
+    assert first_load.check() == {}
+    assert not faults
 
 
 def test_loras_that_mean_something_else_are_left_to_comfyui_and_stay_so(model, trials, monkeypatch):
