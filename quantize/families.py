@@ -36,6 +36,8 @@ class Family:
     architecture: str  # GGUF's `general.architecture`. For a diffusion model, one that ComfyUI-GGUF accepts.
     sign: str  # matches the name of some tensor
     keep: str = "$^"  # matrices in numbered blocks that stay in high precision
+    # Layers whose weight's dtype the model casts its inputs to. In ComfyUI-GGUF that is the file's, so it must be F32.
+    sets_dtype: str = "$^"
     ends: str | None = None  # the stack of blocks whose first and last get the preset's "end" type
     scaled: bool = True  # False: ComfyUI's own loader ignores scales here, so native presets write plain FP8
     foreign: bool = False  # diffusers' names, which ComfyUI can translate
@@ -47,8 +49,10 @@ UNKNOWN = Family("unknown", "flux", "")
 # The first that matches wins.
 DIFFUSION = [
     Family("Hunyuan Video", "hyvid", r"txt_in\.individual_token_refiner\.", r"txt_in\.|byt5_in\."),
-    # It casts its context to the dtype of these weights, which in ComfyUI-GGUF is that of their bytes.
-    Family("Hunyuan3D 2.1", "flux", r"^blocks\.0\.attn1\.k_norm\.", r"attn2\.to_k\."),
+    Family(
+        "Hunyuan3D 2.1", "flux", r"^blocks\.0\.attn1\.k_norm\.", r"attn2\.to_k\.", r"attn2\.to_k\.|^[tx]_embedder\."
+    ),
+    Family("CogVideoX", "flux", r"^blocks\.0\.norm1\.linear\.", sets_dtype=r"^patch_embed\."),
     Family("Chroma", "flux", r"^distilled_guidance_layer\.", r"distilled_guidance_layer\.", published=_SCALES),
     Family("Flux 2", "flux", r"^double_stream_modulation_img\.lin\.", published=_SCALES),
     Family("Flux", "flux", r"^double_blocks\.\d+\.img_attn\.", published=_SCALES),

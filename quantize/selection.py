@@ -31,6 +31,7 @@ def wanted_types(source: Source, preset: Preset) -> dict[Weight, str]:
     if preset.type in FLOATS:
         return dict.fromkeys(filter(is_linear, own), preset.type)
     matrices = [weight for weight in own if is_matrix(weight) and weight.numel >= SMALL]
+    matrices = [weight for weight in matrices if not re.search(source.family.sets_dtype, weight.inner or "")]
     if preset.container != GGUF:
         linears = [weight for weight in matrices if is_linear(weight)]
         return _by_place(_body(source, linears), source, preset)

@@ -2,6 +2,7 @@
 
 import enum
 import math
+import re
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
@@ -138,6 +139,8 @@ class Destination:
 
     def _precise_in_gguf(self, weight: Weight, is_small: bool) -> str:
         """One that other loaders read in the tensor's place."""
+        if re.search(self.family.sets_dtype, weight.inner or ""):
+            return "F32"
         is_readable = weight.type == "F16" or (weight.type == "BF16" and self._may_be_bytes(weight))
         if is_readable and weight.patch is None:
             return weight.type

@@ -255,5 +255,10 @@ def test_a_weight_whose_dtype_the_model_casts_to_stays_in_floats_that_comfyui_gg
     plan = plans.make(all_families.source_of_shapes("Hunyuan3Dv2_1"), presets.preset_named(preset))
     keys = {step.type for step in plan.steps if step.weight.name.endswith("attn2.to_k.weight")}
     queries = {step.type for step in plan.steps if step.weight.name.endswith("attn2.to_q.weight")}
-    assert keys in ({"F16"}, {"F32"})
+    assert keys == {"F32"}
     assert queries == {plan.preset.type}
+
+
+def test_cogvideox_does_not_compute_its_patches_in_half_precision_in_comfyui_gguf():
+    plan = plans.make(all_families.source_of_shapes("CogVideoX_T2V"), presets.preset_named("Q4_K_M"))
+    assert {step.type for step in plan.steps if step.weight.name.startswith("patch_embed.")} == {"F32"}
