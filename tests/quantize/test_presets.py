@@ -259,6 +259,6 @@ def test_a_weight_whose_dtype_the_model_casts_to_stays_in_floats_that_comfyui_gg
     assert queries == {plan.preset.type}
 
 
-def test_cogvideox_does_not_compute_its_patches_in_half_precision_in_comfyui_gguf():
-    plan = plans.make(all_families.source_of_shapes("CogVideoX_T2V"), presets.preset_named("Q4_K_M"))
+def test_a_layer_that_sets_the_dtype_stays_f32_however_large_its_share(tmp_path):
+    plan = plan_for(saved(tmp_path / "a.sft", all_families.state_dict("CogVideoX_T2V")), "Q4_K_M")
     assert {step.type for step in plan.steps if step.weight.name.startswith("patch_embed.")} == {"F32"}
