@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from comfy_nibble import safety
+from comfy_nibble.errors import is_out_of_memory
 from comfy_nibble.kernels import gpu, portable, routes
 from comfy_nibble.kernels.formats import FORMATS, Format, Packed
 from comfy_nibble.kernels.gpu import faults, int8, plain, samples
@@ -123,7 +124,7 @@ def _noted(before: RouteCheck, route: _Route, fmt: Format, error: Exception | No
         return replace(before, formats=(*before.formats, fmt.name)) if before.passed else before
     if not before.passed:
         return replace(before, formats=(*before.formats, fmt.name))
-    is_dealt_with = isinstance(error, _GaveWayError) or faults.is_out_of_memory(error)
+    is_dealt_with = isinstance(error, _GaveWayError) or is_out_of_memory(error)
     feature = None if is_dealt_with else route.feature
     return RouteCheck(route.name, (fmt.name,), False, faults.in_one_line(error), feature)
 

@@ -26,10 +26,6 @@ class Report:
     share: float | None = None  # of the baked change, where the source was already quantized
     check: str | None = None  # why the output was not loaded as a check
 
-    @property
-    def label(self) -> str:
-        return self.plan.label
-
     def require_size(self, size: int) -> None:
         """A size target is planned from a few rows of each tensor, which can miss a value that its type cannot hold."""
         if size > self.plan.recipe.size > 0:

@@ -10,7 +10,7 @@ from comfy_nibble import safety
 from comfy_nibble.commands import headless
 from comfy_nibble.commands.examination.findings import REPORT_IT, TRY_SAFE_MODE, Finding, Outcome, Stage
 from comfy_nibble.commands.examination.journal import Journal
-from comfy_nibble.errors import NibbleError
+from comfy_nibble.errors import NibbleError, is_out_of_memory
 from comfy_nibble.ops.host import consequences, contract, main_script
 from comfy_nibble.ops.host.consequences import Use
 
@@ -158,7 +158,7 @@ def _described(error: Exception) -> str:
 def _advice_after(stage: Stage, error: Exception) -> str:
     if isinstance(error, ModuleNotFoundError):
         return "Run nibble with the Python that runs ComfyUI, and install ComfyUI's and the pack's requirements in it."
-    if "out of memory" in str(error):
+    if is_out_of_memory(error):
         return "Unload ComfyUI's models, close other programs that use the GPU, and run the doctor again."
     if stage is Stage.START:
         return f"See that ComfyUI itself starts with these flags. If it does, update ComfyUI-Nibble. {REPORT_IT}"

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from comfy_nibble.errors import is_out_of_memory
 from comfy_nibble.kernels import lasting
 from comfy_nibble.kernels.formats import Format
 from comfy_nibble.kernels.gpu import crashes, driver, faults, on_nvrtc, on_triton
@@ -153,7 +154,7 @@ class Gpu:
         except crashes.DeviceLostError:
             raise  # no other route could run either
         except Exception as error:  # compilers and drivers raise every kind
-            if faults.is_out_of_memory(error):
+            if is_out_of_memory(error):
                 raise  # free memory must not decide the route, and ComfyUI knows what to do
             self._report(title, name, error)
             return None

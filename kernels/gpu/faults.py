@@ -4,17 +4,14 @@ import re
 
 import torch
 
-_NO_MEMORY = re.compile(r"out.of.(\w+.)?memory|alloc_failed|can(no|')t allocate memory|not enough memory", re.I)
+from comfy_nibble.errors import is_out_of_memory
+
 # CUDA's and HIP's errors after which every call fails, and Intel's.
 _FATAL = re.compile(
     r"illegal (memory access|address|instruction)|misaligned address|launch (failure|timed out)|device-side assert"
     r"|hardware stack error|invalid program counter|uncorrectable ECC|device.lost",
     re.I,
 )
-
-
-def is_out_of_memory(error: Exception) -> bool:
-    return isinstance(error, torch.cuda.OutOfMemoryError | MemoryError) or bool(_NO_MEMORY.search(str(error)))
 
 
 def wait_for(device: torch.device) -> None:

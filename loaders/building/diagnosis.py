@@ -1,14 +1,12 @@
 """Why loading failed, in words that say what to do. Every loader's errors pass through `explaining`."""
 
 import contextlib
-import errno
-import re
 from collections.abc import Iterator
 from pathlib import Path
 
 import comfy.model_management
 
-from comfy_nibble.errors import ModelFileError, NibbleError
+from comfy_nibble.errors import ModelFileError, NibbleError, is_out_of_memory
 from comfy_nibble.loaders import verdict
 from comfy_nibble.loaders.files import dialects
 from comfy_nibble.loaders.files.kinds import Kind
@@ -16,8 +14,6 @@ from comfy_nibble.loaders.files.model_file import ModelFile, lacks_tensors
 from comfy_nibble.ops.host.native_formats import registered_formats
 
 _DIFFUSERS_ONLY = ("condition_embedder.", "time_guidance_embed.", "time_text_embed.", "conv_in.")
-# As torch's allocators, C++, Rust and Windows say it.
-_NO_MEMORY = re.compile(r"(can't|cannot) allocate memory|not enough memory|out of memory|bad.alloc|paging file", re.I)
 
 
 class UnrecognisedError(Exception):
@@ -63,11 +59,6 @@ def _explained(error: Exception, path: Path, wanted: Kind, file: ModelFile | Non
         problem = str(refusal).removeprefix(f"{path.name} ")
         return ModelFileError(path, f"{problem} {advice}")
     return refusal
-
-
-def is_out_of_memory(error: Exception) -> bool:
-    is_enomem = isinstance(error, OSError) and error.errno == errno.ENOMEM
-    return is_enomem or isinstance(error, MemoryError) or bool(_NO_MEMORY.search(str(error)))
 
 
 def _fault_of_the_machine(error: Exception) -> str | None:

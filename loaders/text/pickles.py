@@ -9,7 +9,7 @@ import comfy.utils
 import safetensors.torch
 from torch import Tensor
 
-from comfy_nibble.errors import ModelFileError
+from comfy_nibble.errors import ModelFileError, is_out_of_memory
 from comfy_nibble.loaders import file_names, identity
 from comfy_nibble.loaders.building import diagnosis
 from comfy_nibble.loaders.files import kinds
@@ -41,7 +41,7 @@ def _tensors(path: Path) -> dict[str, Tensor]:
         found = comfy.utils.load_torch_file(str(path), safe_load=True)  # runs no code from the file
         names = [name for name in found if isinstance(found[name], Tensor)]
     except Exception as error:  # a cut file fails in any way, by where it was cut
-        if diagnosis.is_out_of_memory(error):
+        if is_out_of_memory(error):
             raise
         if "Unsupported global" in str(error) and zipfile.is_zipfile(path):
             problem = "holds Python objects, which could run code if they were loaded. Use a safetensors file of it."

@@ -5,18 +5,16 @@ The contract sees names and signatures. This sees a change of meaning under them
 
 import functools
 import logging
-import re
 import tempfile
 import threading
 from collections.abc import Callable
 from pathlib import Path
 
-import comfy.model_management
 import torch
 from torch import Tensor
 
 from comfy_nibble import safety
-from comfy_nibble.errors import NibbleError
+from comfy_nibble.errors import NibbleError, is_out_of_memory
 from comfy_nibble.loaders.trial import known_hosts
 from comfy_nibble.loaders.trial.small_model import SmallModel, relative_error
 from comfy_nibble.ops.host import consequences, storages
@@ -25,8 +23,6 @@ from comfy_nibble.safety import Feature
 
 # What to do without, in the order in which it is tried.
 _RETREATS = ((Feature.PREFETCH,), (Feature.BRANCHES,), (Feature.PREFETCH, Feature.BRANCHES))
-# DynamicVRAM raises plain RuntimeErrors when it cannot get memory, such as "VRAM grow failed".
-_NO_ROOM_IN_DYNAMIC_VRAM = re.compile(r"(VRAM|VBAR|HostBuffer).*(failed|OOM)|out of memory", re.IGNORECASE)
 
 
 class NoVerdictError(Exception):
@@ -126,16 +122,11 @@ def _outputs(model: SmallModel, patcher: ModelPatcher) -> dict[str, Tensor]:
     return {"with a LoRA": model.output(model.with_lora(patcher)), "without a LoRA": model.output(patcher)}
 
 
-def _is_lack_of_room(error: Exception) -> bool:
-    is_in_dynamic_vram = bool(_NO_ROOM_IN_DYNAMIC_VRAM.search(str(error)))
-    return comfy.model_management.is_oom(error) or isinstance(error, MemoryError | OSError) or is_in_dynamic_vram
-
-
 def _fault(model: SmallModel, expected: dict[str, Tensor]) -> str | None:
     try:
         found = _outputs(model, model.packed())
     except Exception as error:
-        if _is_lack_of_room(error):
+        if is_out_of_memory(error) or isinstance(error, OSError):
             raise NoVerdictError(f"there is not enough memory or disk ({error})") from error
         return f"a test model fails with {type(error).__name__}: {str(error).rstrip('.')}"
     for case, output in found.items():
