@@ -16,7 +16,7 @@ from comfy.ldm.wan.uni3c import WanUni3CControlnet
 from diffusers import FluxControlNetModel
 from safetensors.torch import save_file
 
-from comfy_nibble.benchmarks import contest, text
+from comfy_nibble.benchmarks import contest, text_files
 from comfy_nibble.commands.comfyui import PACK
 from comfy_nibble.loaders.model import load_model
 from comfy_nibble.quantize.calibration import imatrix as calibration_files
@@ -44,7 +44,7 @@ def write_files(models: Path, name: str, depth: int) -> None:
     with torch.device("meta"):
         net = FluxControlNetModel(1, 64, depth, 2 * depth, num_attention_heads=2, joint_attention_dim=64)
     small_pipeline.hollow(models / f"controlnet/{name}.safetensors", {k: t.shape for k, t in net.state_dict().items()})
-    text.hollow(models / "text_encoders/t5.gguf", "t5encoder", text.t5(24, 32_128), "t5")
+    text_files.hollow(models / "text_encoders/t5.gguf", "t5encoder", text_files.t5(24, 32_128), "t5")
     save_file(small_pipeline.vae_weights(), models / "vae/vae.safetensors")
     files = {"diffusion_models/{}": dense, "diffusion_models/{}-fp8": fp8, "loras/{}": lora, "checkpoints/{}": whole}
     for pattern, tensors in files.items():
