@@ -19,6 +19,14 @@ from comfy_nibble.errors import NibbleError
 _KEY = re.compile(r".+\.\s*[^\W\d].*", re.DOTALL)  # NODE.INPUT, and not "version 1.2"
 # Any other stray column is refused: it is more likely an input without its node, such as "prompt".
 _NOTE = re.compile(r"#.*|(note|remark|comment)s?", re.DOTALL | re.IGNORECASE)
+# What Excel, Calc, Numbers and Sheets call the row that sums up a table, in their commoner languages.
+_TOTAL = re.compile(
+    r"((grand|sub|overall) ?)?total(s|e|t| general| général| result)?|totaal|sum(me|a|ma)?|gesamt(summe)?"
+    r"|(gesamt)?ergebnis|toplam|(общий )?итого?|всего|[合総集][計计]|总计|總計|汇总|합계|요약",
+    re.IGNORECASE,
+)
+_NUMBER = re.compile(r"\W*\d([\W\d]|E\+)*")
+_IS_A_TOTAL = "It looks like the table's total, so it was not run. Delete it, or move it up if it is a job."
 _FENCES = re.compile(r"\A(\s*)```\w*(.*)```\s*\Z", re.DOTALL)  # around a list that was copied from a chat
 _ONE_COLUMN = "\x1f"  # a delimiter that no text holds
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")  # how .xlsx and .ods begin, and .xls
@@ -107,7 +115,8 @@ def _table(text: str, path: Path) -> JobList:
         if columns.count(name) > 1:
             raise NibbleError(f"{path}, row {header_row}: there are two columns {name}. Keep one.")
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
-    rows = []
+    rows: list[Row] = []
+    total = None  # the number of the latest row that looks like one
     for number in itertools.count(header_row + 1):
         try:
             cells = next(reader)
@@ -117,12 +126,24 @@ def _table(text: str, path: Path) -> JobList:
             rows.append(Row(number, fault=f'Its quotes do not pair up ({error}). Within quotes, write "" for one.'))
             continue
         filled = [(name, cell) for name, cell in itertools.zip_longest(header, cells, fillvalue="") if cell.strip()]
+        if _looks_like_a_total([cell.strip() for _, cell in filled]):
+            total = number
         if stray := [cell for name, cell in filled if not name]:
             advice = f"Name its column, or put a text with a {delimiter!r} in quotes."
             rows.append(Row(number, fault=f"{stray[0][:200]!r} is under no column's name. {advice}"))
         elif given := [(name, cell) for name, cell in filled if name in columns]:
             rows.append(Row(number, [Setting(name, cell, path.parent, delimiter == ";") for name, cell in given]))
+    if len(rows) > 1 and rows[-1].number == total:
+        rows[-1] = Row(rows[-1].number, fault=_IS_A_TOTAL)
     return JobList(rows, columns)
+
+
+def _looks_like_a_total(cells: list[str]) -> bool:
+    """It may still be a prompt of one word, so it is refused and not passed over. Run, its sums could take hours."""
+    if len(cells) < 2:
+        return False
+    label, *figures = cells
+    return bool(_TOTAL.fullmatch(label.rstrip(": "))) and all(map(_NUMBER.fullmatch, figures))
 
 
 def _header(lines: Iterator[str], path: Path) -> tuple[int, str, list[str]]:

@@ -83,6 +83,25 @@ def test_a_bad_row_spoils_no_other(tmp_path, text):
 
 
 @pytest.mark.parametrize(
+    ("rows", "refused"),
+    [
+        (",a fox,20\n,a cat,30\n,Total,50\n,,", [4]),
+        (',a fox,20\n,a cat,30\n,,\nGesamt:,,"1.050,0"', [5]),
+        (",a fox,20\n合計,1,20", [3]),
+        (",a fox,20\n,Total,20\n,a cat,40", []),
+        (",a fox,20\n,total eclipse,20", []),
+        (",a fox,20\n,Total,", []),
+        (",a fox,20\nTotal,a cat,20", []),
+        (",Total,20", []),
+    ],
+)
+def test_a_tables_total_is_refused_and_a_prompt_is_not(tmp_path, rows, refused):
+    found = read(tmp_path, f"notes,p.text,s.steps\n{rows}")
+    assert [row.number for row in found if not row.settings] == refused
+    assert all("table's total" in row.fault for row in found if not row.settings)
+
+
+@pytest.mark.parametrize(
     ("text", "message"),
     [
         ("", "no row that names"),
