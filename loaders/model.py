@@ -10,6 +10,7 @@ from comfy_nibble.loaders import verdict
 from comfy_nibble.loaders.building import diagnosis, diffusion
 from comfy_nibble.loaders.building.loading import Loading
 from comfy_nibble.loaders.files import dialects, kinds, open_model_file
+from comfy_nibble.loaders.files.model_file import ModelFile
 from comfy_nibble.loaders.origin import Loader
 from comfy_nibble.ops.host.native_formats import registered_formats
 from comfy_nibble.ops.host.types import ModelPatcher
@@ -27,11 +28,8 @@ def load_model(
     `add_on` is a second file with more layers for the model, such as a VACE module.
     """
     file = open_model_file(path)
-    add_on_file = open_model_file(add_on) if add_on else None
-    files = [file]
-    if add_on_file:
-        verdict.require_loadable(add_on_file, registered_formats(), kinds.ADD_ON)
-        files.append(add_on_file)
+    add_on_file = suitable_add_on(file, add_on) if add_on else None
+    files = [file, add_on_file] if add_on_file else [file]
 
     with diagnosis.examining(file, kinds.DIFFUSION_MODEL):
         with Loading(files, compute) as loading:
@@ -53,3 +51,12 @@ def load_model(
         loading.finish(patcher, loading.origin(Loader.MODEL, load_again, model_options))
     loading.nan_guard.watch_steps(patcher)
     return patcher
+
+
+def suitable_add_on(file: ModelFile, path: str | os.PathLike[str]) -> ModelFile:
+    """Opens it. Raises if the headers show that the two make no model."""
+    verdict.require_loadable(file, registered_formats(), kinds.DIFFUSION_MODEL)
+    add_on = open_model_file(path)
+    verdict.require_loadable(add_on, registered_formats(), kinds.ADD_ON)
+    diffusion.require_useful(file, add_on)
+    return add_on

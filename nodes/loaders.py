@@ -5,7 +5,7 @@ from pathlib import Path
 from comfy_api.latest import io
 
 from comfy_nibble.loaders import identity
-from comfy_nibble.loaders.files import kinds
+from comfy_nibble.loaders.files import kinds, open_model_file
 from comfy_nibble.nodes import folders, schemas, showing
 from comfy_nibble.nodes.file_validation import NodeWithFiles
 from comfy_nibble.nodes.schemas import NONE
@@ -60,11 +60,12 @@ class LoadModel(NodeWithFiles):
     def execute(
         cls, model_name: str, quantize: str = "none", compute: str = "auto", add_on: str = "none", effort: str = QUICK
     ) -> io.NodeOutput:
-        from comfy_nibble.loaders.model import load_model
+        from comfy_nibble.loaders.model import load_model, suitable_add_on
 
-        def file(name: str, wanted: kinds.Kind) -> Path:
-            return quantized_on_load(folders.path("diffusion_models", name), quantize, effort, wanted)
-
-        path = file(model_name, kinds.DIFFUSION_MODEL)
-        add_on_path = None if add_on == NONE else file(add_on, kinds.ADD_ON)
+        path = folders.path("diffusion_models", model_name)
+        add_on_path = None if add_on == NONE else folders.path("diffusion_models", add_on)
+        if add_on_path and quantize.lower() != NONE:
+            suitable_add_on(open_model_file(path), add_on_path)  # before minutes of work, and under their own names
+            add_on_path = quantized_on_load(add_on_path, quantize, effort, kinds.ADD_ON)
+        path = quantized_on_load(path, quantize, effort, kinds.DIFFUSION_MODEL)
         return io.NodeOutput(load_model(path, compute, add_on=add_on_path))

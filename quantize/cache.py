@@ -29,7 +29,7 @@ from comfy_nibble.quantize import (
     sources,
     tuning,
 )
-from comfy_nibble.quantize.efforts import QUICK
+from comfy_nibble.quantize.efforts import BEST, QUICK
 from comfy_nibble.quantize.plans import Plan
 from comfy_nibble.quantize.presets import FLOATS, Preset
 from comfy_nibble.quantize.progress_bar import Progress, unwatched
@@ -89,6 +89,8 @@ def quantized(
 
     if calibrates:
         plan = _calibrated(plan, progress)
+        if is_in_place():
+            memo.after_calibrating(_key(memo, preset, effort), not plan.feeds_errors_back).write(folder, path)
         if not plan.feeds_errors_back:  # quick's entry is the same file, and a later load may have more luck
             logging.info(f"Nibble: {path.name}: {' '.join(plan.source.notes)}")
             return quantized(path, preset_name, root, progress)
@@ -114,6 +116,13 @@ def holds(path: Path, preset_name: str, root: Path, effort: str) -> bool:
     cache_folder.limit()
     memo = SourceMemo.read(folder, path)
     return memo is not None and any(held_entries.exists(folder, key) for key in _serving_keys(memo, preset, effort))
+
+
+def fell_back(path: Path, preset_name: str, root: Path) -> bool:
+    """Whether the last load with `best` could not calibrate, and got quick's entry. The next one tries again."""
+    preset = presets.preset_named(preset_name, proven_formats.names())
+    memo = SourceMemo.read(root / cache_folder.LAYOUT, path)
+    return memo is not None and _key(memo, preset, BEST) in memo.uncalibrated
 
 
 def require_space(path: Path, size: int, root: Path) -> None:

@@ -34,12 +34,12 @@ def calibration_for(
 ) -> Calibration:
     """If the model cannot be run, the result has no layers and says why. `loras` are those that will be baked in."""
     assert source.file
+    if not source.may_run_alone:
+        return sums.none_made(f"{source.kind.with_article} does not run on its own")
     if source.kind is kinds.TEXT_ENCODER:
         found = _of_text_encoder(source.file.path, progress)
-    elif source.may_be_diffusion:
-        found = _of_diffusion_model(source, text_encoder, loras, progress)
     else:
-        found = sums.none_made(f"{source.kind.with_article} does not run on its own")
+        found = _of_diffusion_model(source, text_encoder, loras, progress)
     gc.collect()  # a model has cycles, and keeps its file mapped
     return found
 

@@ -19,6 +19,7 @@ class SourceMemo:
     sha256: str
     config: str  # a digest of the model's config, which may be a file of its own
     substitutes: Mapping[str, str] = field(default_factory=dict)  # an entry's key -> that of an earlier recipe's
+    uncalibrated: tuple[str, ...] = ()  # the keys of `best` whose last load got quick's entry
 
     @staticmethod
     def of(file: ModelFile, config: str | None, waiting: Callable[[], None]) -> "SourceMemo":
@@ -38,12 +39,15 @@ class SourceMemo:
         """None if it is missing, damaged or out of date."""
         match cache_folder.read_record(_path_of(folder, source)):
             case {"states": dict(states), "sha256": str(sha256), "config": str(config), **substitutes}:
-                memo = SourceMemo(states, sha256, config, substitutes)
+                uncalibrated = tuple(str(substitutes.pop("uncalibrated", "")).split())
+                memo = SourceMemo(states, sha256, config, substitutes, uncalibrated)
                 return memo if memo.is_current() else None
         return None
 
     def write(self, folder: Path, source: Path) -> None:
         record = {"states": self.states, "sha256": self.sha256, "config": self.config, **self.substitutes}
+        if self.uncalibrated:
+            record["uncalibrated"] = " ".join(self.uncalibrated)
         cache_folder.try_to_write_record(_path_of(folder, source), record)
 
     def is_current(self) -> bool:
@@ -51,6 +55,10 @@ class SourceMemo:
 
     def with_substitute(self, key: str, earlier_key: str) -> "SourceMemo":
         return replace(self, substitutes={**self.substitutes, key: earlier_key})
+
+    def after_calibrating(self, key: str, has_failed: bool) -> "SourceMemo":
+        others = tuple(other for other in self.uncalibrated if other != key)
+        return replace(self, uncalibrated=(*others, key) if has_failed else others)
 
 
 def _path_of(folder: Path, source: Path) -> Path:

@@ -114,6 +114,11 @@ class Source:
     def may_be_diffusion(self) -> bool:
         return self.kind in (kinds.DIFFUSION_MODEL, kinds.CHECKPOINT, kinds.UNKNOWN)
 
+    @property
+    def may_run_alone(self) -> bool:
+        """`best` can calibrate no other source."""
+        return self.may_be_diffusion or self.kind is kinds.TEXT_ENCODER
+
     def with_note(self, note: str) -> "Source":
         return replace(self, notes=(*self.notes, note))
 

@@ -1,7 +1,8 @@
 """A diffusion model's file, from any producer, as the state dict that ComfyUI detects, and checks of what it builds."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
+from typing import TypeVar
 
 import comfy.model_detection
 from torch import Tensor
@@ -11,6 +12,11 @@ from comfy_nibble.errors import ModelFileError
 from comfy_nibble.loaders.building import diffusers_names
 from comfy_nibble.loaders.files import dialects, scales
 from comfy_nibble.loaders.files.model_file import ModelFile, StoredTensor, View, lacks_tensors
+from comfy_nibble.ops.host import consequences, detection
+from comfy_nibble.ops.host.consequences import Use
+from comfy_nibble.ops.modules import layers
+
+Entry = TypeVar("Entry", Tensor, StoredTensor)
 
 _CONNECTORS = ("audio_embeddings_connector", "video_embeddings_connector")
 
@@ -19,10 +25,7 @@ def weights(file: ModelFile, view: View = StoredTensor.raw, add_on: ModelFile | 
     """Plain and GGML tensors, which are views of the files unless their rows had to be joined or scaled."""
     state_dict = _read(file, view)
     if add_on:
-        own_layers = set(map(_layer_of, state_dict))
-        for name, tensor in _read(add_on, view).items():
-            if _layer_of(name) not in own_layers:
-                state_dict[name] = tensor
+        state_dict |= _in_new_layers(_read(add_on, view), state_dict)
     if comfy.model_detection.detect_unet_config(state_dict, "", dialects.metadata(file)) is not None:
         return state_dict
     if "conv_in.weight" in state_dict:  # ComfyUI renames a diffusers UNet's weights, and leaves their scales behind
@@ -31,7 +34,16 @@ def weights(file: ModelFile, view: View = StoredTensor.raw, add_on: ModelFile | 
 
 
 def _read(file: ModelFile, view: View) -> dict[str, Tensor]:
-    return scales.read(file, dialects.diffusion_tensors(file) | dialects.flags(file), view)
+    return scales.read(file, _stored(file), view)
+
+
+def _stored(file: ModelFile) -> dict[str, StoredTensor]:
+    return dialects.diffusion_tensors(file) | dialects.flags(file)
+
+
+def _in_new_layers(added: Mapping[str, Entry], own: Collection[str]) -> dict[str, Entry]:
+    own_layers = set(map(_layer_of, own))
+    return {name: tensor for name, tensor in added.items() if _layer_of(name) not in own_layers}
 
 
 def _layer_of(name: str) -> str:
@@ -65,10 +77,26 @@ def require_all_used(file: ModelFile, given: Collection[str], network: Module, a
     if absent:
         raise lacks_tensors(file.path, absent)
     if add_on:
-        require_additions(file, add_on, used)
+        _require_additions(file, add_on, used)
 
 
-def require_additions(file: ModelFile, add_on: ModelFile, used: Collection[str]) -> None:
+def require_useful(file: ModelFile, add_on: ModelFile) -> None:
+    """Raise if the headers show that the add-on is not for this model."""
+    own = _stored(file)
+    added = _in_new_layers(_stored(add_on), own)
+    used: Collection[str] = added
+    if not consequences.cause(Use.QUANTIZING):  # `detection` may not work on a ComfyUI where the loaders still do
+        shapes = {name: tensor.shape for name, tensor in (own | added).items()}
+        if built := detection.network_without_values(shapes, dialects.metadata(file), layers.Operations):
+            network, key_of = built
+            used = network.state_dict().keys()
+            have_places = [key_of[name] in used for name in own if name in key_of and name.endswith(".weight")]
+            if 2 * sum(have_places) < len(have_places):  # it is a whole model, and ComfyUI would build that one
+                used = ()
+    _require_additions(file, add_on, used)
+
+
+def _require_additions(file: ModelFile, add_on: ModelFile, used: Collection[str]) -> None:
     added = dialects.diffusion_tensors(add_on).keys() - dialects.diffusion_tensors(file).keys()
     if added.isdisjoint(used):
         raise ModelFileError(

@@ -81,7 +81,8 @@ def _low_rank_route(kind: str, compute: str, device: torch.device) -> str:
 
     if compute == "exact":
         return "Route: exact, without the speed of 4 bits"
-    is_off = any(map(safety.is_off, (Feature.KERNELS, Feature.EIGHT_BIT, Feature.FOUR_BIT)))
-    if is_off or on_gpu.installed(kind, device) is None:
+    if any(map(safety.is_off, (Feature.KERNELS, Feature.EIGHT_BIT, Feature.FOUR_BIT))):
+        return "Route: wider than 4 bits, which are switched off"
+    if on_gpu.installed(kind, device) is None:
         return f"Route: wider than 4 bits, which need {on_gpu.cards_for(kind)} and CUDA 13"
     return "Route: 4-bit, the quickest"

@@ -12,6 +12,7 @@ from comfy_nibble.loaders.text import encoder, from_header, pickles
 from comfy_nibble.nodes.file_inputs import FileInput
 from comfy_nibble.nodes.panel import contents
 from comfy_nibble.nodes.panel.contents import Contents
+from comfy_nibble.nodes.panel.own_randomness import OwnRandomness
 from comfy_nibble.nodes.panel.remembering import Stamped, remembered
 from comfy_nibble.ops import compute
 from comfy_nibble.ops.host import consequences, detection
@@ -62,8 +63,8 @@ def tower_described(
 
 @remembered
 def require_useful(model: Stamped, add_on: Stamped) -> None:
-    add_on_file = open_model_file(add_on.path)
-    diffusion.require_additions(open_model_file(model.path), add_on_file, dialects.diffusion_tensors(add_on_file))
+    with OwnRandomness():
+        diffusion.require_useful(open_model_file(model.path), open_model_file(add_on.path))
 
 
 def _require_detected(file: ModelFile) -> bool:

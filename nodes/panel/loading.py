@@ -125,6 +125,11 @@ def _loaded(chosen: ChosenFile, job: Job | None) -> _Loaded:
 
     path = chosen.file.path
     effort = BEST if job.is_calibrated and planned.uses_calibration else QUICK
+    notes = []
+    if effort == BEST and cache.fell_back(path, job.preset, folders.cache_root()):
+        effort = QUICK
+        planned = planning.of_file(chosen.file, replace(job, is_calibrated=False)) or planned
+        notes.append("With effort=quick, as best could not run this model")
     is_cached = cache.holds(path, job.preset, folders.cache_root(), effort)
     if not is_cached:
         cache.require_space(path, planned.contents.size, folders.cache_root())
@@ -132,7 +137,8 @@ def _loaded(chosen: ChosenFile, job: Job | None) -> _Loaded:
     if chosen.taken_by.wanted is kinds.DIFFUSION_MODEL:  # of a checkpoint, the rest is not loaded
         result = replace(result, size=result.resident)
     state = "in the cache" if is_cached else "not cached yet"
-    return _Loaded([*lines, f"As {job.preset}: about {as_size(result.size)}, {state}"], result, is_cached, chosen.file)
+    outcome = f"As {job.preset}: about {as_size(result.size)}, {state}"
+    return _Loaded([*lines, outcome, *notes], result, is_cached, chosen.file)
 
 
 def _narrowed(loaded: _Loaded, device: torch.device) -> _Loaded:

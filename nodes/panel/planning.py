@@ -122,7 +122,8 @@ def _is_resident(weight: Weight, source: Source) -> bool:
 
 def _planned(plan: Plan, job: Job) -> Planned:
     own = [step for step in plan.steps if _is_resident(step.weight, plan.source)]
-    uses_calibration = tuning.uses_calibration(plan)
+    can_calibrate = plan.source.may_run_alone or job.door is not Door.ON_LOAD  # a loader is given no calibration
+    uses_calibration = can_calibrate and tuning.uses_calibration(plan)
     if plan.recipe.size:
         size = tuning.largest_size(plan)
         others = plan.size - sum(step.size for step in own)

@@ -107,8 +107,20 @@ def keys_in_model(config: ModelConfig, shapes: Shapes) -> dict[str, str]:
 def layers_of_tensors(shapes: Shapes, metadata: Metadata, operations: type) -> dict[str, Module | None] | None:
     """For each tensor that the model holds as it is, the layer whose `weight` it is, if any.
 
-    The model is built from `operations`, without memory. None if it cannot be built without its values.
+    None if it cannot be built without its values.
     """
+    built = network_without_values(shapes, metadata, operations)
+    if built is None:
+        return None
+    network, keys = built
+    layers = {f"{path}.weight": layer for path, layer in network.named_modules(remove_duplicate=False)}
+    return {name: layers.get(key) for name, key in keys.items()}
+
+
+def network_without_values(
+    shapes: Shapes, metadata: Metadata, operations: type
+) -> tuple[Module, dict[str, str]] | None:
+    """The diffusion model, built from `operations` without memory, and its `keys_in_model`."""
     config = model_config(shapes, metadata)
     if config is None:
         return None
@@ -119,5 +131,4 @@ def layers_of_tensors(shapes: Shapes, metadata: Metadata, operations: type) -> d
         keys = keys_in_model(config, shapes)
     except _NOT_THAT_MODEL:
         return None
-    layers = {f"{path}.weight": layer for path, layer in model.diffusion_model.named_modules(remove_duplicate=False)}
-    return {name: layers.get(key) for name, key in keys.items()}
+    return model.diffusion_model, keys

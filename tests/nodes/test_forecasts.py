@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import comfy.model_management
+import comfy_kitchen
 import folder_paths
 import nodes
 import psutil
@@ -23,6 +24,7 @@ from comfy_nibble.nodes import NODES, folders
 from comfy_nibble.nodes.panel import answers
 from comfy_nibble.ops.modules import model_state
 from comfy_nibble.quantize import cache_folder
+from comfy_nibble.quantize.calibration import automatic, made_up
 from comfy_nibble.tests.support import all_families, bad_files, every_kind, fake_gpu, host_models, tiny_models
 from comfy_nibble.tests.support.quantizing import quantize
 from comfy_nibble.tests.support.small_pipeline import hollow
@@ -138,13 +140,21 @@ def test_a_loader_refuses_what_was_forecast(kinds, loader):
     kind, name, good, others = LOADERS[loader]
     can_quantize = "quantize" in CLASSES[kind].INPUT_TYPES().get("optional", {})
     for file in [file for file in WRONG + BROKEN if file not in good]:
-        if (loader, file) == ("add-on", "checkpoint.safetensors"):  # only the built model shows that it is of no use
-            continue
         for more in [{}, {"quantize": "Q4_0"}] if can_quantize else [{}]:
             prompt = {"1": node(kind, **{name: file}, **others, **more)}
             _, refusal = run(prompt, "1")
             assert file in refusal
             assert forecasts(prompt)["1"]["problem"] == refusal
+
+
+def test_an_add_on_that_the_model_has_no_place_for_is_refused_before_any_quantizing(kinds, tmp_path, monkeypatch):
+    monkeypatch.setattr(folder_paths, "models_dir", str(tmp_path))
+    for more in {}, {"quantize": "Q4_0"}:
+        prompt = {"1": node("NibbleLoadModel", model_name="flux.gguf", add_on="vace.gguf", **more)}
+        assert (
+            "vace.gguf adds nothing that flux.gguf can use" in forecasts(prompt)["1"]["problem"] == run(prompt, "1")[1]
+        )
+    assert not folders.cache_root().exists()
 
 
 def cached_entries():
@@ -317,6 +327,32 @@ def test_a_loader_says_whether_its_file_is_cached_and_asking_is_no_use_of_it(fol
     assert forecasts(prompt)["1"]["cached"] is False
 
 
+def test_a_best_that_could_not_run_the_model_is_forecast_as_the_quick_entry_that_it_got(folder, monkeypatch):
+    def fill_up(*_, **__):
+        raise torch.OutOfMemoryError("the card is full")
+
+    prompt = {"1": node("NibbleLoadModel", model_name=DEMO, quantize="Q4_0", effort="best")}
+    with monkeypatch.context() as patched:
+        patched.setattr(made_up, "run", fill_up)
+        run(prompt, "1")
+    found, of_quick = forecasts(prompt)["1"], forecast("NibbleLoadModel", model_name=DEMO, quantize="Q4_0")
+    assert found["cached"] is True
+    assert "best could not run this model" in found["text"]
+    assert found["advice"] == of_quick["advice"]
+
+    monkeypatch.setattr(automatic, "_CPU_WORK", 0)  # the fewest samples
+    run(prompt, "1")
+    assert len(cached_entries()) == 2
+    assert "could not run" not in forecasts(prompt)["1"]["text"]
+
+
+def test_a_file_that_never_runs_alone_is_forecast_alike_with_either_effort(kinds):
+    inputs = {"control_net_name": "controlnet.safetensors", "quantize": "Q5_0"}
+    run({"1": node("NibbleLoadControlNet", **inputs)}, "1")
+    quick, best = (forecast("NibbleLoadControlNet", **inputs, effort=each) for each in ("quick", "best"))
+    assert (best["cached"], best["advice"]) == (True, quick["advice"])
+
+
 def test_a_cache_that_cannot_take_the_file_is_forecast(folder, monkeypatch):
     prompt = {"1": node("NibbleLoadModel", model_name=DEMO, quantize="Q4_0")}
     usage = shutil.disk_usage(folder)._replace(free=1000)
@@ -444,6 +480,26 @@ def test_the_advice_for_flux_follows_the_card(flux_dev, card, monkeypatch):
     assert advice(quantize="Q8_0") == ["Route: exact, as 8 bits do not work on this GPU"]
     card("NVIDIA GeForce GTX 1080 Ti", (6, 1))
     assert advice(quantize="Q8_0") == ["Route: exact, as this GPU gains nothing from 8 bits"]
+
+
+@pytest.mark.parametrize(
+    ("preset", "cards_for_it", "good", "bad"),
+    [("lowrank_int4", "RTX 30 or 40", (8, 9), (12, 0)), ("lowrank_fp4", "RTX 50", (12, 0), (8, 9))],
+)
+def test_a_low_rank_route_follows_the_card(folder, card, monkeypatch, preset, cards_for_it, good, bad):
+    def advice(capability, **inputs):
+        card("NVIDIA GeForce", capability)
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+        return forecast("NibbleLoadModel", model_name=DEMO, quantize=preset, **inputs)["advice"]
+
+    wider = [f"Route: wider than 4 bits, which need {cards_for_it} and CUDA 13"]
+    for question in ("is_available", "get_constraints", "get_implementation"):  # as if its CUDA kernels were on
+        monkeypatch.setattr(comfy_kitchen.registry, question, lambda *_: True)
+    assert advice(good) == ["Route: 4-bit, the quickest"]
+    assert advice(good, compute="exact") == ["Route: exact, without the speed of 4 bits"]
+    assert advice(bad) == wider
+    with safety.paused(safety.Feature.FOUR_BIT):
+        assert advice(good) == ["Route: wider than 4 bits, which are switched off"]
 
 
 @pytest.mark.parametrize("preset", ["Q4_0", "Q6_K", "Q8_0"])
