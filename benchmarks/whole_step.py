@@ -9,6 +9,7 @@ import json
 import subprocess
 import sys
 import tempfile
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,6 +24,7 @@ from comfy_nibble.benchmarks.load import cost
 from comfy_nibble.benchmarks.targets import at_least, at_most
 from comfy_nibble.commands import comfyui
 from comfy_nibble.kernels import meters
+from comfy_nibble.kernels.cpu import target
 from comfy_nibble.tests.support.small_pipeline import hollow
 
 ENTRANTS = Path(__file__).with_name("entrants")
@@ -34,7 +36,12 @@ FULL = {
 }
 # A peer's settings are tried on a few blocks.
 CUT = {"flux": {"depth": 1, "single": 2}, "wan": {"depth": 1}, "qwen_image": {"depth": 2}}
+# With its own instructions, bfloat16's matmul is twice as quick as any in float32. Without them it is the slower.
+PEERS_DTYPE = "bfloat16" if target.HAS_BFLOAT16 else "float32"
+SHORT_NAMES = {"float32": "fp32", "bfloat16": "bf16"}
+SDPA = "--use-pytorch-cross-attention"
 SD_CPP = "stable-diffusion.cpp"
+INT8 = "ComfyUI's INT8"
 EARLIER = "the earlier checkout"
 GOALS = {SD_CPP: 5, EARLIER: 2}  # at 1024 px; the earlier checkout is release 0.1.0
 MOST_GB = 2.5
@@ -63,18 +70,23 @@ def run(command: list[str], model: Path, pixels: int) -> Step:
 
 
 def in_comfyui(family: str, pack: Path, dtype: str, *flags: str) -> list[str]:
-    unet = {"float32": "--fp32-unet", "bfloat16": "--bf16-unet"}[dtype]
     own = f"--family={family}", f"--comfyui={comfyui.find()}", f"--pack={pack}", f"--dtype={dtype}"
-    return ["in_comfyui.py", *own, "--cpu", unet, *flags]
+    return ["in_comfyui.py", *own, "--cpu", f"--{SHORT_NAMES[dtype]}-unet", *flags]
 
 
 def comfyui_gguf_settings(family: str, pack: Path) -> Settings:
-    """In bfloat16, whose matmul is twice as quick as any in float32."""
     return {
-        f"bfloat16, SDPA, dequant_dtype={name}": in_comfyui(
-            family, pack, "bfloat16", f"--dequant-dtype={name}", "--use-pytorch-cross-attention"
+        f"{PEERS_DTYPE}, SDPA, dequant_dtype={name}": in_comfyui(
+            family, pack, PEERS_DTYPE, f"--dequant-dtype={name}", SDPA
         )
         for name in ("default", "target")
+    }
+
+
+def int8_settings(family: str) -> Settings:
+    return {
+        f"{PEERS_DTYPE}, {name}": in_comfyui(family, comfyui.PACK, PEERS_DTYPE, "--by-comfyui", *flags)
+        for name, flags in {"default attention": [], "SDPA": [SDPA]}.items()
     }
 
 
@@ -99,12 +111,22 @@ def best_of(settings: Settings, cut: Path, pixels: int) -> str:
     return min(settings, key=lambda name: run(settings[name], cut, pixels).seconds)
 
 
+def in_int8(model: Path) -> Path:
+    """The same weights in ComfyUI's own INT8."""
+    path = model.with_suffix(".safetensors")
+    command = ["quantize", str(model), "--to=int8", "--effort=quick", f"--output={path}"]
+    subprocess.run([sys.executable, str(comfyui.PACK), *command], check=True, stdout=subprocess.DEVNULL)
+    return path
+
+
 def peers(options: argparse.Namespace, folder: Path) -> dict[str, Settings]:
     found = {}
     if options.earlier:
-        found[EARLIER] = {"bfloat16": in_comfyui(options.family, options.earlier, "bfloat16", "--compute=auto")}
+        found[EARLIER] = {PEERS_DTYPE: in_comfyui(options.family, options.earlier, PEERS_DTYPE, "--compute=auto")}
     if options.comfyui_gguf:
         found["ComfyUI-GGUF"] = comfyui_gguf_settings(options.family, options.comfyui_gguf)
+    if options.int8:
+        found[INT8] = int8_settings(options.family)
     if options.family == "flux" and importlib.util.find_spec("stable_diffusion_cpp"):
         found[SD_CPP] = sd_cpp_settings(folder)
     return found
@@ -125,8 +147,9 @@ def compare(options: argparse.Namespace, folder: Path) -> None:
         memory = at_most(ours[dtype].private_gb, MOST_GB if is_judged else None, " GB")
         print(f"Ours, {dtype}: {ours[dtype].seconds:.1f} s, private memory {memory}", flush=True)
     for name, settings in peers(options, folder).items():
-        best = best_of(settings, cut, options.pixels)
-        step = run(settings[best], model, options.pixels)
+        their_file = cache(in_int8) if name == INT8 else Path
+        best = best_of(settings, their_file(cut), options.pixels)
+        step = run(settings[best], their_file(model), options.pixels)
         goal = GOALS.get(name) if is_judged else None
         leads = [f"{at_least(step.seconds / own.seconds, goal)} in {dtype}" for dtype, own in ours.items()]
         print(f"Against {name} ({best}; {step.private_gb:.1f} GB): {', '.join(leads)}", flush=True)
@@ -138,9 +161,10 @@ def main() -> None:
     parser.add_argument("--pixels", type=int, default=1024)
     parser.add_argument("--preset", default="Q4_K", help="a GGML type, or Q4_K_M")
     parser.add_argument("--compute", default="auto")
-    parser.add_argument("--dtypes", nargs="+", choices=["bfloat16", "float32"], default=["bfloat16", "float32"])
+    parser.add_argument("--dtypes", nargs="+", choices=SHORT_NAMES, default=["bfloat16", "float32"])
     parser.add_argument("--earlier", type=Path, metavar="DIR", help="a checkout of an earlier version of this pack")
     parser.add_argument("--comfyui-gguf", type=Path, metavar="DIR", help="a checkout of ComfyUI-GGUF")
+    parser.add_argument("--int8", action="store_true", help="also ComfyUI's own INT8, which takes 1 byte a weight")
     parser.add_argument("--cut", action="store_true", help="a few blocks only")
     options = parser.parse_args()
     silence_comfyui()

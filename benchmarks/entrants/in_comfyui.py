@@ -1,4 +1,4 @@
-"""Prints the seconds of one step in ComfyUI, by a checkout of this pack or by ComfyUI-GGUF.
+"""Prints the seconds of one step in ComfyUI, by a checkout of this pack, by ComfyUI-GGUF or by ComfyUI alone.
 
 It is run as a script, and imports nothing of this checkout, so that it can load another.
 """
@@ -44,6 +44,12 @@ def by_comfyui_gguf(pack: Path, model: Path, dequant_dtype: str) -> Any:
     return module.NODE_CLASS_MAPPINGS["UnetLoaderGGUFAdvanced"]().load_unet(model.name, dequant_dtype)[0]
 
 
+def by_comfyui(model: Path) -> Any:
+    import comfy.sd
+
+    return comfy.sd.load_diffusion_model(str(model))
+
+
 def step_seconds(model: Any, family: str, pixels: int) -> float:
     import comfy.sample
 
@@ -70,11 +76,14 @@ def main() -> None:
     loader = parser.add_mutually_exclusive_group(required=True)
     loader.add_argument("--compute")
     loader.add_argument("--dequant-dtype")
+    loader.add_argument("--by-comfyui", action="store_true")
     options, flags = parser.parse_known_args()
     start_comfyui(options.comfyui, flags)
     with torch.inference_mode():
         if options.compute:
             model = by_nibble(options.pack, options.model, options.compute)
+        elif options.by_comfyui:
+            model = by_comfyui(options.model)
         else:
             model = by_comfyui_gguf(options.pack, options.model, options.dequant_dtype)
         model.add_object_patch("manual_cast_dtype", getattr(torch, options.dtype))
