@@ -43,7 +43,8 @@ if TYPE_CHECKING:
     from comfy_nibble.benchmarks.trained import Trained
 
 BOUND = 1.05
-MODELS = ("demo", "tiny_wan", "flan_t5", "vit")
+TUNED_ON = ("demo", "tiny_wan", "flan_t5", "vit")
+MODELS = (*TUNED_ON, "bert", "short_prompts", "dinov2")
 FILES = ("plain", "calibrated", "sized")  # the last is calibrated, with the preset's size as its target
 STEPS = 8
 
@@ -207,7 +208,7 @@ def show_bound(options: argparse.Namespace) -> None:
                     found = trial.results(preset, kind)
                     exact, auto, fast = found["exact"], found["auto"], found["fast"]
                     print(
-                        f"{name:9}{hardship:14}{kind:11}{preset:7}exact errs {exact.error:6.2%}; fast "
+                        f"{name:14}{hardship:14}{kind:11}{preset:7}exact errs {exact.error:6.2%}; fast "
                         f"{fast.error / exact.error:.3f}x; auto {at_most(auto.error / exact.error, BOUND, digits=3)}, "
                         f"foresaw {statistics.mean(auto.foreseen):.3f}x, {statistics.mean(auto.shares):4.0%} in 8 bits",
                         flush=True,
@@ -226,7 +227,7 @@ def show_beside_int8(name: str, blocks: int) -> None:
         layers = trial.result(tensors, "fast", plan.error_share).error
     core = trial.error_of_cores_int8(tensors)
     print(
-        f"{name:9}Q8_0: core's INT8 errs {core:.2%}; fast {at_most(fast / core, 1)} that, and its layers alone "
+        f"{name:14}Q8_0: core's INT8 errs {core:.2%}; fast {at_most(fast / core, 1)} that, and its layers alone "
         f"{at_most(layers / core, 1)}; exact errs {exact:.2%}, and auto {at_most(auto / exact, BOUND, digits=3)} that",
         flush=True,
     )
@@ -271,7 +272,7 @@ def show_speed(options: argparse.Namespace, preset: str, path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="*", choices=MODELS, default=MODELS)
+    parser.add_argument("--models", nargs="*", choices=MODELS, default=TUNED_ON)
     parser.add_argument("--hardships", nargs="+", choices=hardships.NAMES, default=hardships.NAMES)
     parser.add_argument("--files", nargs="+", choices=FILES, default=FILES[:2])
     parser.add_argument("--presets", nargs="+", default=["Q4_K_M", "Q5_K_M", "Q6_K"])

@@ -71,25 +71,53 @@ def tiny_wan(blocks: int) -> Trained:
     return sampled(comfy.sd.load_diffusion_model(str(weights())), *_wan_runs())
 
 
-def _encoder(model: Any, calibrating: Tensor, held_out: Tensor) -> Trained:
-    """Each of two batches is a run of one call, as a prompt is."""
+def _encoder(model: Any, calibrating: Tensor, held_out: Tensor, runs: int = 2) -> Trained:
+    """Each held-out batch is a run of one call, as a prompt is."""
 
     def output(inputs: Tensor) -> Any:
         return model(inputs).last_hidden_state
 
-    runs: list[list[ModelCall]] = [[partial(output, batch)] for batch in held_out.chunk(2)]
-    return Trained(model, [partial(output, batch) for batch in calibrating.split(2)], runs)
+    judged: list[list[ModelCall]] = [[partial(output, batch)] for batch in held_out.chunk(runs)]
+    return Trained(model, [partial(output, batch) for batch in calibrating.split(2)], judged)
+
+
+def _help_topics(name: str, tokens: int) -> Tensor:
+    """English that Python ships, in this model's tokens."""
+    from transformers import AutoTokenizer, logging
+
+    logging.set_verbosity_error()  # it would list the blocks that are left out
+    texts = [text for text in pydoc_data.topics.topics.values() if len(text) > 1000]
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    ids: Tensor = tokenizer(texts, truncation=True, max_length=tokens, return_tensors="pt").input_ids
+    return ids
 
 
 def flan_t5(blocks: int) -> Trained:
     """Its feed-forward activations have outliers beyond the range of float16."""
-    from transformers import AutoTokenizer, T5EncoderModel, logging
+    from transformers import T5EncoderModel
 
-    logging.set_verbosity_error()  # it would list the blocks that are left out
     name = "google/flan-t5-base"
-    texts = [text for text in pydoc_data.topics.topics.values() if len(text) > 1000]  # English that Python ships
-    ids = AutoTokenizer.from_pretrained(name)(texts, truncation=True, max_length=96, return_tensors="pt").input_ids
+    ids = _help_topics(name, 96)
     return _encoder(T5EncoderModel.from_pretrained(name, num_layers=blocks), ids[6:38], ids[:6])
+
+
+def bert(blocks: int) -> Trained:
+    from transformers import BertModel
+
+    name = "google-bert/bert-base-uncased"
+    ids = _help_topics(name, 96)
+    model = BertModel.from_pretrained(name, add_pooling_layer=False, num_hidden_layers=blocks)
+    return _encoder(model, ids[6:38], ids[:6])
+
+
+def short_prompts(blocks: int) -> Trained:
+    """SmolLM2, on one prompt of 20 tokens at a time. As in a text encoder, its attention is not ours."""
+    from transformers import AutoModel
+
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    ids = _help_topics(name, 96)
+    model = AutoModel.from_pretrained(name, num_hidden_layers=blocks, attn_implementation="eager").float()
+    return _encoder(model, ids[12:44], ids[:12, :20], runs=12)
 
 
 @functools.cache
@@ -101,13 +129,25 @@ def _pictures() -> Tensor:
     return pictures
 
 
-def vit(blocks: int) -> Trained:
-    from transformers import ViTModel, logging
-
-    logging.set_verbosity_error()
-    model = ViTModel.from_pretrained("google/vit-base-patch16-224", add_pooling_layer=False, num_hidden_layers=blocks)
+def _on_pictures(model: Any) -> Trained:
     held_out, calibrating = _pictures().tensor_split([2])
     return _encoder(model, torch.cat((calibrating, calibrating.flip(-1))), held_out)
 
 
-MODELS = {build.__name__: build for build in (demo, tiny_wan, flan_t5, vit)}  # each takes the blocks of an encoder
+def vit(blocks: int) -> Trained:
+    from transformers import ViTModel, logging
+
+    logging.set_verbosity_error()
+    name = "google/vit-base-patch16-224"
+    return _on_pictures(ViTModel.from_pretrained(name, add_pooling_layer=False, num_hidden_layers=blocks))
+
+
+def dinov2(blocks: int) -> Trained:
+    from transformers import Dinov2Model, logging
+
+    logging.set_verbosity_error()
+    return _on_pictures(Dinov2Model.from_pretrained("facebook/dinov2-small", num_hidden_layers=blocks))
+
+
+# Each takes the blocks of an encoder.
+MODELS = {build.__name__: build for build in (demo, tiny_wan, flan_t5, vit, bert, short_prompts, dinov2)}
