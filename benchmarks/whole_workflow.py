@@ -40,8 +40,9 @@ STAGES = {"prompt": "text", "negative": "text", "sampler": "sampling", "decode":
 REST = "loading and saving"
 FRAMES = 5
 DTYPE = SHORT_NAMES[PEERS_DTYPE]
-FLAGS = [f"--{DTYPE}-unet", f"--{DTYPE}-vae", SDPA]  # the peer's quickest, for both
 OURS, PEER = "Nibble", "ComfyUI-GGUF"
+DTYPES = [f"--{DTYPE}-unet", f"--{DTYPE}-vae"]
+FLAGS = {OURS: DTYPES, PEER: [*DTYPES, SDPA]}  # each one's quickest: a flag that chooses an attention turns ours off
 
 
 def clip_l() -> dict[str, torch.Tensor]:
@@ -133,7 +134,7 @@ async def follow(call: Any, workflow: Workflow, seconds: dict[str, float]) -> No
 def run(base: Path, pack: str, workflow: Workflow) -> dict[str, float]:
     seconds = defaultdict[str, float](float)
     only = ["--disable-all-custom-nodes", f"--whitelist-custom-nodes={pack}"]
-    with server.serving(base, *FLAGS, *only, folder=OURS if pack == OURS else "unused") as call:
+    with server.serving(base, *FLAGS[pack], *only, folder=OURS if pack == OURS else "unused") as call:
         _, private = cost(partial(asyncio.run, follow(call, workflow, seconds)), call.pid)
     seconds["all"] = sum(seconds.values())
     stages = ", ".join(f"{stage} {taken:.1f} s" for stage, taken in seconds.items())
