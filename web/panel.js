@@ -79,7 +79,8 @@ app.registerExtension({
     noteEdit();
   },
   refreshComboInNodes: askAgain,
-  onNodeOutputsUpdated(outputs) {
+  async onNodeOutputsUpdated(outputs) {
+    await Promise.resolve(); // older front ends announce an empty object, and then fill it
     if (app.isGraphReady && activeWorkflow()) adoptOutputs(outputs);
     noteEdit();
   },

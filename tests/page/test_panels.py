@@ -19,6 +19,7 @@ from playwright.sync_api import expect
 
 from comfy_nibble.tests.support import browser, editor, gguf_files, small_pipeline
 from comfy_nibble.tests.support.editor import DENSE, TINY, messages, run, switch_to
+from comfy_nibble.tests.support.server import wait_for
 from comfy_nibble.tests.support.workflows import demo, node
 
 pytestmark = pytest.mark.slow
@@ -126,6 +127,11 @@ def test_the_panel_follows_a_choice_in_the_node_and_in_the_parameters_panel(page
     expect(panel(page, LOADER)).to_contain_text("Flux · F16")
     toggle.click()
 
+    choose(page, LOADER, "quantize", "lowrank_fp4")
+    expect(panel(page, LOADER)).to_contain_text(
+        re.compile("As lowrank_fp4: about.*Route: wider than 4 bits", re.DOTALL)
+    )
+
 
 def test_the_panel_follows_a_file_that_is_deleted_and_downloaded_again(page, host, files):
     whole = (files / "diffusion_models" / TINY).read_bytes()
@@ -208,6 +214,23 @@ def test_a_report_reaches_its_own_workflow_after_a_switch_of_tabs(page, host):
     assert page.evaluate("() => app.nodeOutputs[1]?.images") is None
     switch_to(page, "Runner")
     expect_current_report(page, INSPECT, "tiny-flux-Q4_0.gguf")
+    expect(panel(page, INSPECT).get_by_role("img")).to_have_count(1)
+
+
+def test_a_job_that_is_loaded_from_the_history_shows_its_report_as_old(page, host):
+    prompt = {"1": inspecting(TINY)}
+    saved = {"extra_pnginfo": {"workflow": page.evaluate(browser.LAY_OUT, prompt)}}
+    editor.load(page, browser.BLANK)
+    host.session.post(f"{host.url}/history", json={"clear": True}).raise_for_status()
+    host("/prompt", {"prompt": prompt, "extra_data": saved})
+    wait_for(lambda: host("/history"))
+
+    page.evaluate("() => app.ui.history.show()")  # the old menu's: the new one's jobs come without their outputs
+    page.locator(".comfy-list button", has_text="Load").dispatch_event("click")
+    page.evaluate("() => app.ui.history.hide()")
+
+    page.wait_for_function("() => app.rootGraph.nodes.length")
+    expect(panel(page, INSPECT)).to_contain_text(re.compile(f"^Flux · Q4_0.*{OLD}.*tiny-flux-Q4_0.gguf", re.DOTALL))
     expect(panel(page, INSPECT).get_by_role("img")).to_have_count(1)
 
 
