@@ -86,11 +86,12 @@ def stored_as(name: str, shape: tuple[int, ...]) -> tuple[str, Format]:
 def add_vocabulary(writer: gguf.GGUFWriter, model: str, count: int) -> None:
     """Made-up words, each with two merges where the tokenizer has merges, as Gemma 4's has."""
     letters = "▁etaoinshrdlucmfwypvbgk"
+    ends = ["</s>", "<s>"] if model == "t5" else ["<eos>", "<bos>"]
     fallbacks = [f"<0x{byte:02X}>" for byte in range(256)] if model == "t5" else []
     words = ["".join(word) for size in range(1, 5) for word in itertools.product(letters, repeat=size)]
     del words[count - 4 - len(fallbacks) :]
     writer.add_tokenizer_model(model)
-    writer.add_token_list(["<pad>", "<eos>", "<bos>", "<unk>", *fallbacks, *words])
+    writer.add_token_list(["<pad>", *ends, "<unk>", *fallbacks, *words])
     writer.add_token_scores([-random.random() for _ in range(count)])
     writer.add_token_types([3, 3, 3, 2] + [6] * len(fallbacks) + [1] * len(words))
     writer.add_eos_token_id(1)
