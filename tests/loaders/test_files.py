@@ -17,6 +17,8 @@ import torch
 
 from comfy_nibble.errors import ModelFileError
 from comfy_nibble.kernels.dtypes import DTYPES
+from comfy_nibble.kernels.encode import encode
+from comfy_nibble.kernels.formats import FORMATS
 from comfy_nibble.loaders import inspection
 from comfy_nibble.loaders.files import gguf_file, holes, open_model_file
 from comfy_nibble.loaders.identity import Identity
@@ -294,15 +296,26 @@ def padded(rows, columns):
     return torch.nn.functional.pad(noise(rows, columns), (0, 256 - columns, 0, 512 - rows))
 
 
+@pytest.mark.parametrize("zero_tensors_after", [0, 2])
 @pytest.mark.parametrize("qtype", ["F32", "F16", "Q8_0"])
 @pytest.mark.parametrize(
     "last",
     [[padded(0, 0)] * 3, [padded(100, 256)], [padded(100, 128)], [torch.eye(512, 256)], [padded(512, 256).triu()]],
     ids=["zero tensors", "zero rows", "zero rows and columns", "identity", "triangle"],
 )
-def test_a_models_own_zeros_are_not_taken_for_an_unfinished_download(tmp_path, qtype, last):
-    weights = {f"{number}.weight": weight for number, weight in enumerate([noise(512, 256), *last])}
-    gguf_files.write(path := tmp_path / "a.gguf", weights, qtype)
+def test_a_models_own_zeros_are_not_taken_for_an_unfinished_download(tmp_path, qtype, last, zero_tensors_after):
+    tensors = [noise(512, 256), *last, *[padded(0, 0)] * zero_tensors_after]
+    gguf_files.write(path := tmp_path / "a.gguf", {f"{n}.weight": tensor for n, tensor in enumerate(tensors)}, qtype)
+    holes.refuse_unfinished(open_model_file(path), thorough=True)
+
+
+@pytest.mark.parametrize("rows_with_values", [0, 100, 511])
+@pytest.mark.parametrize("qtype", ["Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "Q4_0", "Q4_1", "Q5_1", "IQ4_XS"])
+def test_zeros_that_we_encoded_are_not_taken_for_an_unfinished_download(tmp_path, monkeypatch, qtype, rows_with_values):
+    """Some of their blocks are zero bytes but for the sign of a scale."""
+    monkeypatch.setattr(gguf_files, "encode", lambda rows, name, _: (encode(rows, FORMATS[name]), rows))
+    weights = {"ours": padded(rows_with_values, 256), "a": padded(0, 0), "b": padded(0, 0)}
+    gguf_files.write(path := tmp_path / "a.gguf", weights, lambda name, _: qtype if name == "ours" else "F16")
     holes.refuse_unfinished(open_model_file(path), thorough=True)
 
 
