@@ -10,6 +10,7 @@ from comfy_nibble.loaders.files.model_file import MappedFile, ModelFile, StoredT
 _HOLE = 16384  # the shortest stretch of zeros that counts
 _PLACES = 32  # that a quick look samples
 _SURE = 32  # so many bytes are not zeros by chance
+_BY_CHANCE = 2  # and so many can be, at the end of a row
 _RUN, _LONG_RUN = 2, 8  # tensors of zeros that must follow; the more where the zeros begin as a model's own would
 
 
@@ -48,20 +49,23 @@ def _torn(tensor: StoredTensor, start: int, following: list[StoredTensor]) -> bo
     """Models have zeros too, but as whole tensors, rows or columns. A download stops anywhere."""
     part = tensor.part
     end = tensor.offset + tensor.size
-    block_bytes = tensor.format.block_bytes if tensor.format else 0  # encoded zeros can leave a scale's sign set
+    block_bytes = tensor.format.block_bytes if tensor.format else 1
+    # Zeros in the last block alone say nothing: an encoded block of zeros can have a scale's sign set.
     if start == tensor.offset or start + max(_SURE, block_bytes) > end:
         return False
     rows = max(tensor.shape[0], 1) if tensor.shape else 1
     row_bytes = max(tensor.size // rows, 1)
     rest_of_row = -(start - tensor.offset) % row_bytes
-    # If the row above has values where this one has none, the zeros are no empty columns.
     above = start - row_bytes
     run = _RUN
-    if above >= tensor.offset and tensor.type != "I32":  # a branched weight's parts lie in one, and are not rows
+    if tensor.type == "I32":  # a branched weight's parts lie in one, and end in padding
+        run = _LONG_RUN
+    elif above >= tensor.offset and row_bytes % block_bytes == 0:
+        # If the row above has values where this one has none, the zeros are no empty columns.
         non_zeros = rest_of_row - part.data[above : above + rest_of_row].count(0)
         if non_zeros >= max(_SURE, rest_of_row // 4):
             return True
-        if not non_zeros and row_bytes >= _SURE:
+        if non_zeros <= _BY_CHANCE and row_bytes >= _SURE:
             run = _LONG_RUN
     # Or they run on through the tensor's end and into the next ones.
     if len(following) < run or not _zeros(part, end - _SURE, _SURE):

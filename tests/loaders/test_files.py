@@ -319,6 +319,41 @@ def test_zeros_that_we_encoded_are_not_taken_for_an_unfinished_download(tmp_path
     holes.refuse_unfinished(open_model_file(path), thorough=True)
 
 
+def ending_in_a_zero_byte():
+    weight = padded(100, 256)
+    weight[99, -1] = 0
+    return weight
+
+
+@pytest.mark.parametrize(
+    "tensors",
+    [[ending_in_a_zero_byte(), padded(0, 0), padded(0, 0)], [padded(40, 256)[:, :72].contiguous()]],
+    ids=["before zero rows", "blocks that cross rows"],
+)
+def test_zero_rows_need_not_start_where_a_rows_bytes_do(tmp_path, tensors):
+    weights = {f"{n}.weight": tensor for n, tensor in enumerate([noise(512, 256), *tensors])}
+    gguf_files.write(path := tmp_path / "a.gguf", weights, lambda *_: "Q8_0")
+    holes.refuse_unfinished(open_model_file(path), thorough=True)
+
+
+def test_a_branched_weights_padding_before_zero_tensors_is_not_an_unfinished_download(tmp_path):
+    parts = torch.nn.functional.pad(torch.full((64 * 1000,), -1, dtype=torch.int32), (0, 64)).view(64, -1)
+    zeros = {name: torch.zeros(8192, dtype=torch.int32) for name in "bc"}
+    safetensors.torch.save_file({"a": parts} | zeros, path := tmp_path / "a.safetensors")
+    holes.refuse_unfinished(open_model_file(path), thorough=True)
+
+
+@pytest.mark.parametrize(("rows", "tensors_after"), [(20, 8), (20.3, 0)], ids=["at a row", "within a block"])
+def test_a_download_of_large_blocks_is_seen_to_be_unfinished(tmp_path, rows, tensors_after):
+    weights = {f"{n}.weight": noise(64, 2048) for n in range(1 + tensors_after)}
+    gguf_files.write(path := tmp_path / "a.gguf", weights, "Q4_K")
+    stop = open_model_file(path).tensors["0.weight"].offset + int(rows * FORMATS["Q4_K"].bytes_for(2048))
+    whole = path.read_bytes()
+    (torn := tmp_path / "torn.gguf").write_bytes(whole[:stop].ljust(len(whole), b"\0"))
+    with pytest.raises(ModelFileError, match="only zeros"):
+        open_model_file(torn)
+
+
 @pytest.mark.parametrize("suffix", [".gguf", ".safetensors"])
 def test_a_download_is_seen_to_be_unfinished_nearly_wherever_it_stopped(tmp_path, suffix):
     weights = {f"{n}.{leaf}": noise(*shape) for n in range(6) for leaf, shape in (("a", (64,)), ("b", (64, 2048)))}
