@@ -55,7 +55,7 @@ def load_model(
 
 def suitable_add_on(file: ModelFile, path: str | os.PathLike[str]) -> ModelFile:
     """Opens it. Raises if the headers show that the two make no model."""
-    verdict.require_loadable(file, registered_formats(), kinds.DIFFUSION_MODEL)
+    verdict.require_readable(file, registered_formats(), kinds.DIFFUSION_MODEL)
     add_on = open_model_file(path)
     verdict.require_loadable(add_on, registered_formats(), kinds.ADD_ON)
     diffusion.require_useful(file, add_on)

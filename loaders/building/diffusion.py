@@ -34,10 +34,10 @@ def weights(file: ModelFile, view: View = StoredTensor.raw, add_on: ModelFile | 
 
 
 def _read(file: ModelFile, view: View) -> dict[str, Tensor]:
-    return scales.read(file, _stored(file), view)
+    return scales.read(file, stored(file), view)
 
 
-def _stored(file: ModelFile) -> dict[str, StoredTensor]:
+def stored(file: ModelFile) -> dict[str, StoredTensor]:
     return dialects.diffusion_tensors(file) | dialects.flags(file)
 
 
@@ -82,8 +82,8 @@ def require_all_used(file: ModelFile, given: Collection[str], network: Module, a
 
 def require_useful(file: ModelFile, add_on: ModelFile) -> None:
     """Raise if the headers show that the add-on is not for this model."""
-    own = _stored(file)
-    added = _in_new_layers(_stored(add_on), own)
+    own = stored(file)
+    added = _in_new_layers(stored(add_on), own)
     used: Collection[str] = added
     if not consequences.cause(Use.QUANTIZING):  # `detection` may not work on a ComfyUI where the loaders still do
         shapes = {name: tensor.shape for name, tensor in (own | added).items()}

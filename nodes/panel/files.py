@@ -71,8 +71,7 @@ def _require_detected(file: ModelFile) -> bool:
     """Raises if ComfyUI knows no such diffusion model. False if it needs values, or other names, to tell."""
     if consequences.cause(Use.QUANTIZING):  # `detection` may not work on this ComfyUI, where the loaders still do
         return False
-    tensors = dialects.diffusion_tensors(file) | dialects.flags(file)
-    shapes = {name: tensor.shape for name, tensor in tensors.items()}
+    shapes = {name: tensor.shape for name, tensor in diffusion.stored(file).items()}
     if detection.model_config(shapes, dialects.metadata(file)):
         return True
     with diagnosis.explaining(file.path, kinds.DIFFUSION_MODEL, file):
