@@ -5,7 +5,6 @@ The peers are optional. stable-diffusion.cpp runs Flux, if PyPI's stable-diffusi
 
 import argparse
 import importlib.util
-import json
 import subprocess
 import sys
 import tempfile
@@ -13,12 +12,9 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-import comfy.clip_model
-import comfy.ldm.modules.diffusionmodules.model
-import comfy.ops
 import torch
 
-from comfy_nibble.benchmarks import contest
+from comfy_nibble.benchmarks import companions, contest
 from comfy_nibble.benchmarks.chatter import silence_comfyui
 from comfy_nibble.benchmarks.load import cost
 from comfy_nibble.benchmarks.targets import at_least, at_most
@@ -92,15 +88,10 @@ def int8_settings(family: str) -> Settings:
 
 def sd_cpp_settings(folder: Path) -> Settings:
     """It wants a CLIP-L and a VAE beside the model. Files of zeros do."""
-    config = json.loads((comfyui.find() / "comfy" / "sd1_clip_config.json").read_text(encoding="utf-8"))
-    levels = {"ch": 128, "ch_mult": [1, 2, 4, 4], "num_res_blocks": 2, "attn_resolutions": [], "resolution": 256}
-    with torch.device("meta"):
-        clip = comfy.clip_model.CLIPTextModel(config, None, "meta", comfy.ops.manual_cast)
-        decoder = comfy.ldm.modules.diffusionmodules.model.Decoder(z_channels=16, in_channels=3, out_ch=3, **levels)
     command = ["in_sd_cpp.py", f"--threads={torch.get_num_threads()}"]
-    for flag, tensors in {"clip-l": clip.state_dict(), "vae": decoder.state_dict(prefix="decoder.")}.items():
+    for flag, model in {"clip-l": companions.clip_l(), "vae": companions.vae("flux")}.items():
         path = folder / f"{flag}.safetensors"
-        hollow(path, {name: tensor.shape for name, tensor in tensors.items()})
+        hollow(path, {name: tensor.shape for name, tensor in model.state_dict().items()})
         command.append(f"--{flag}={path}")
     return {"default attention": command, "--diffusion-fa": [*command, "--diffusion-fa"]}
 

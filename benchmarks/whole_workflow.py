@@ -14,14 +14,9 @@ from pathlib import Path
 from typing import Any
 
 import aiohttp
-import comfy.clip_model
-import comfy.ldm.wan.vae
-import comfy.ops
-import torch
-from comfy.ldm.modules.diffusionmodules.model import Decoder, Encoder
 from safetensors.torch import save_file
 
-from comfy_nibble.benchmarks import contest, text_files
+from comfy_nibble.benchmarks import companions, contest, text_files
 from comfy_nibble.benchmarks.chatter import silence_comfyui
 from comfy_nibble.benchmarks.load import cost
 from comfy_nibble.benchmarks.whole_step import CPU, CUT, FULL, PEERS_DTYPE, SDPA, SHORT_NAMES
@@ -45,26 +40,6 @@ DTYPES = [f"--{DTYPE}-unet", f"--{DTYPE}-vae"]
 FLAGS = {OURS: DTYPES, PEER: [*DTYPES, SDPA]}  # each one's quickest: a flag that chooses an attention turns ours off
 
 
-def clip_l() -> dict[str, torch.Tensor]:
-    config = json.loads((comfyui.find() / "comfy" / "sd1_clip_config.json").read_text(encoding="utf-8"))
-    model = comfy.clip_model.CLIPTextModel(config, None, "meta", comfy.ops.manual_cast)
-    tensors: dict[str, torch.Tensor] = small_pipeline.filled(model)
-    return tensors
-
-
-def vae(family: str) -> dict[str, torch.Tensor]:
-    """Qwen-Image's has the shapes of Wan's."""
-    with torch.device("meta"):
-        if family == "flux":
-            levels = {"ch": 128, "ch_mult": [1, 2, 4, 4], "num_res_blocks": 2, "attn_resolutions": []}
-            sizes = {"z_channels": 16, "in_channels": 3, "out_ch": 3, "resolution": 256} | levels
-            model = torch.nn.ModuleDict({"encoder": Encoder(**sizes), "decoder": Decoder(**sizes)})
-        else:
-            model = comfy.ldm.wan.vae.WanVAE(dim=96, z_dim=16, temperal_downsample=[False, True, True])
-    tensors: dict[str, torch.Tensor] = small_pipeline.filled(model)
-    return tensors
-
-
 def write_models(models: Path, workflow: Workflow, family: str, sizes: dict[str, int]) -> None:
     """Under the names that the template asks for."""
 
@@ -74,11 +49,11 @@ def write_models(models: Path, workflow: Workflow, family: str, sizes: dict[str,
 
     model = place("diffusion_models", workflow["model"]["inputs"]["model_name"])
     contest.write_model(model, family, sizes, "Q4_K_M", CPU)
-    save_file(vae(family), place("vae", workflow["vae"]["inputs"]["vae_name"]))
+    save_file(small_pipeline.filled(companions.vae(family)), place("vae", workflow["vae"]["inputs"]["vae_name"]))
     *small, large = encoder_names(workflow)
     text_files.filled(place("text_encoders", large), *ENCODERS[family])
     for name in small:
-        save_file(clip_l(), place("text_encoders", name))
+        save_file(small_pipeline.filled(companions.clip_l()), place("text_encoders", name))
 
 
 def encoder_names(workflow: Workflow) -> list[str]:
