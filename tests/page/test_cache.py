@@ -48,6 +48,9 @@ def test_entries_are_listed_and_removed_once_they_are_not_in_use(page, host, mod
     remove_all = dialog.get_by_role("button", name="Remove all")
     page.once("dialog", lambda question: question.dismiss())
     remove_all.click()
+    dialog.get_by_role("button", name="Close").click()
+    editor.edit_menu(page, "Nibble Cache")  # a new listing, by which time a removal would have ended
+    expect(row).to_have_count(1)
     assert entry.path.exists() and odd.exists()
     page.once("dialog", lambda question: question.accept())
     remove_all.click()
