@@ -15,6 +15,8 @@ from comfy_nibble.loaders.building import diffusion
 from comfy_nibble.loaders.files import dialects, open_model_file, scales
 from comfy_nibble.loaders.model import load_model
 from comfy_nibble.ops import ggml
+from comfy_nibble.ops.host import consequences
+from comfy_nibble.ops.host.consequences import Use
 from comfy_nibble.ops.weights import decoded, marker_tensor, shape_fits
 from comfy_nibble.tests.support import gguf_files, tiny_models
 from comfy_nibble.tests.support.host_models import as_in_a_node, noise  # noqa: F401
@@ -134,7 +136,11 @@ def test_a_checkpoint_gives_its_diffusion_model(tmp_path):
     assert_draws_as(path := tmp_path / "a.gguf", gguf_files.write(path, weights))
 
 
-def test_a_vace_module_joins_its_model(tmp_path):
+@pytest.mark.parametrize("can_quantize", [True, False])
+def test_a_vace_module_joins_its_model(tmp_path, monkeypatch, can_quantize):
+    if not can_quantize:
+        monkeypatch.setattr(consequences, "cause", lambda use: "renamed" if use is Use.QUANTIZING else None)
+        monkeypatch.setattr(diffusion, "detection", None)
     plain = weights_of("wan")
     whole = module_like(plain, model_type="vace", vace_in_dim=96, vace_layers=1)
     base, module = tmp_path / "base.gguf", tmp_path / "module.gguf"

@@ -155,11 +155,14 @@ def test_each_cost_is_for_a_place_that_uses_comfyui():
     assert consequences._COSTS.keys() <= places | {place.partition(".")[0] for place in places}
 
 
+ASK_FIRST = "nodes/panel/files.py", "loaders/building/diffusion.py"  # they do without, if quantizing is refused
+
+
 @pytest.mark.parametrize(
     ("use", "folders"),
     [
         (Use.TEXT_ENCODERS, ("loaders/text",)),
-        (Use.QUANTIZING, ("quantize", "nodes/calibrate.py", "nodes/quantize.py", "nodes/panel/files.py")),
+        (Use.QUANTIZING, ("quantize", "nodes/calibrate.py", "nodes/quantize.py", *ASK_FIRST)),
         (Use.PARALLEL, ("parallel",)),
         (Use.RUN, ("commands",)),
     ],
