@@ -58,8 +58,9 @@ def _torn(tensor: StoredTensor, start: int, following: list[StoredTensor]) -> bo
     rest_of_row = -(start - tensor.offset) % row_bytes
     above = start - row_bytes
     run = _RUN
-    if tensor.type == "I32":  # a branched weight's parts lie in one, and end in padding
-        run = _LONG_RUN
+    if tensor.type == "I32":  # a branched weight's parts lie in one, and end in up to a column of padding
+        if end - start <= 4 * rows + _BY_CHANCE:
+            run = _LONG_RUN
     elif above >= tensor.offset and row_bytes % block_bytes == 0:
         # If the row above has values where this one has none, the zeros are no empty columns.
         non_zeros = rest_of_row - part.data[above : above + rest_of_row].count(0)

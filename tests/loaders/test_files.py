@@ -336,11 +336,16 @@ def test_zero_rows_need_not_start_where_a_rows_bytes_do(tmp_path, tensors):
     holes.refuse_unfinished(open_model_file(path), thorough=True)
 
 
-def test_a_branched_weights_padding_before_zero_tensors_is_not_an_unfinished_download(tmp_path):
+def test_a_branched_weights_padding_is_told_from_an_unfinished_download(tmp_path):
     parts = torch.nn.functional.pad(torch.full((64 * 1000,), -1, dtype=torch.int32), (0, 64)).view(64, -1)
     zeros = {name: torch.zeros(8192, dtype=torch.int32) for name in "bc"}
     safetensors.torch.save_file({"a": parts} | zeros, path := tmp_path / "a.safetensors")
     holes.refuse_unfinished(open_model_file(path), thorough=True)
+
+    parts[-1] = 0
+    safetensors.torch.save_file({"a": parts} | zeros, torn := tmp_path / "torn.safetensors")
+    with pytest.raises(ModelFileError, match="only zeros"):
+        open_model_file(torn)
 
 
 @pytest.mark.parametrize(("rows", "tensors_after"), [(20, 8), (20.3, 0)], ids=["at a row", "within a block"])
